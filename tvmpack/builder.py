@@ -1,0 +1,99 @@
+"""One build from top to bottom: Job, then Program and objects, then Bundle."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from tvmpack import bundle, worker
+from tvmpack.bundle import Bundle
+from tvmpack.emit import graph_json, header, manifest, params, source
+from tvmpack.errors import InputError, TvmpackError
+from tvmpack.job import Job
+from tvmpack.program import Program
+from tvmpack.toolchain import Linker
+
+# Told a target's name and what is being done for it.
+Progress = Callable[[str, str], None]
+
+
+def build_all(
+    jobs: Sequence[Job],
+    parallel: int | None = None,
+    progress: Progress = lambda target, step: None,
+    use_cache: bool = True,
+) -> tuple[dict[str, Bundle], dict[str, TvmpackError]]:
+    """Each target's bundle or failure. One failure does not stop the others."""
+    bundles, failures = {}, {}
+    with ThreadPoolExecutor(parallel or os.cpu_count()) as pool:
+        futures = {
+            job.target_name: pool.submit(build_job, job, partial(progress, job.target_name), use_cache)
+            for job in jobs
+        }
+        try:
+            for name, future in futures.items():
+                try:
+                    bundles[name] = future.result()
+                except TvmpackError as error:
+                    failures[name] = error
+        except KeyboardInterrupt:
+            pool.shutdown(wait=False, cancel_futures=True)
+            worker.stop_all()
+            raise
+    return bundles, failures
+
+
+def build_job(job: Job, report: Callable[[str], None], use_cache: bool = True) -> Bundle:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tvmpack-") as temporary:
+            work = Path(temporary)
+            bundle.check_replaceable(job.out)
+            linker = Linker(job, work, use_cache)
+            linker.check()
+            program, objects = worker.call("compile_job", job, work, report=report)
+            with bundle.replacing(job.out) as folder:
+                _write_bundle(job, program, objects, linker, folder, report)
+    except OSError as error:
+        raise InputError(
+            f'cannot write the bundle for target "{job.target_name}": {error.strerror or error}',
+            where=str(error.filename or job.out),
+            remedy="Check the folder's permissions and free space, or choose another with --out.",
+        ) from error
+    report("done")
+    return Bundle.open(job.out)
+
+
+def check_job(job: Job) -> None:
+    """Everything that can be found wrong without compiling a kernel."""
+    with tempfile.TemporaryDirectory(prefix="tvmpack-") as temporary:
+        Linker(job, Path(temporary)).check()
+    worker.call("check_job", job)
+
+
+def _write_bundle(
+    job: Job,
+    program: Program,
+    objects: Sequence[Path],
+    linker: Linker,
+    folder: Path,
+    report: Callable[[str], None],
+) -> None:
+    report("writing weights")
+    layout = params.write_params(program, folder / job.files.params)
+    header_text = header.header_text(program)
+    (folder / job.files.header).write_text(header_text, "utf-8")
+    graphs = dict(job.files.graphs)
+    for entry in program.entries:
+        (folder / graphs[entry.name]).write_text(graph_json.graph_text(program, entry), "utf-8")
+
+    report("linking")
+    (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
+    main = linker.work / "library.c"
+    main.write_text(source.source_text(program, layout, job.files.params), "utf-8")
+    needed = linker.link(main, objects, source.exported_symbols(program), folder / job.files.library)
+    text = manifest.manifest_text(job, program, folder, linker.version(), needed)
+    (folder / bundle.MANIFEST).write_text(text, "utf-8")

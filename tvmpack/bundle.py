@@ -1,0 +1,138 @@
+"""A bundle on disk: reading its manifest, and replacing it as a whole or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvmpack.errors import BundleError, InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_FIELDS = {"name": str, "library": str, "params": str, "target": dict, "entries": dict, "files": dict}
+_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / name for name in (*self.manifest["files"], MANIFEST)]
+
+    @staticmethod
+    def open(location: str | os.PathLike[str]) -> Bundle:
+        """The bundle at a folder, or the one that a file belongs to."""
+        path = Path(location).absolute()
+        path = path.parent if path.is_file() else path
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+        except OSError as error:
+            inner = sorted(str(found.parent) for found in path.glob(f"*/{MANIFEST}"))
+            remedy = f"Did you mean {' or '.join(inner)}?" if inner else 'Run "tvmpack build" first.'
+            message = f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror})"
+            raise BundleError(message, remedy=remedy) from None
+        except (ValueError, RecursionError):
+            manifest = None
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise BundleError(
+                f"{path} has format version {version}, but this tvmpack reads up to {FORMAT_VERSION}",
+                remedy="Upgrade tvmpack, or build the bundle again with this one.",
+            )
+        if not isinstance(version, int) or not _is_well_formed(manifest):
+            raise BundleError(f"{path / MANIFEST} is damaged", remedy="Copy or build it again.")
+        return Bundle(path, manifest)
+
+
+def _is_well_formed(manifest: dict[str, Any]) -> bool:
+    if not all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items()):
+        return False
+    names = [manifest["library"], manifest["params"], *manifest["files"]]
+    return all(name and "\0" not in name and Path(name).name == name for name in names)
+
+
+def check_replaceable(destination: Path) -> None:
+    """Refuse a place that holds something other than a bundle."""
+    if destination.is_dir() and not any(destination.iterdir()):
+        return
+    if destination.is_file() or (destination.exists() and not (destination / MANIFEST).exists()):
+        raise InputError(
+            f"{destination} exists and is not a bundle, so it is left alone",
+            remedy='Remove it, or choose another folder with "out" or --out.',
+        )
+
+
+@contextmanager
+def replacing(destination: Path) -> Iterator[Path]:
+    """An empty folder, which takes the place of `destination` if the block succeeds."""
+    destination = destination.resolve()
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    holder = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
+    try:
+        staged = holder / "bundle"
+        staged.mkdir()
+        yield staged
+        with _locked(destination.parent):
+            check_replaceable(destination)
+            if destination.exists():
+                _keep_foreign_files(destination, staged)
+                _exchange(staged, destination)
+            else:
+                staged.rename(destination)
+    finally:
+        shutil.rmtree(holder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _keep_foreign_files(old: Path, new: Path) -> None:
+    """Carry over what the user put into the bundle: only files that we wrote may go."""
+    try:
+        ours = {file.name for file in Bundle.open(old).files}
+    except BundleError:
+        ours = set()
+    for item in old.iterdir():
+        if item.name in ours or (new / item.name).exists():
+            continue
+        if item.is_dir() and not item.is_symlink():
+            shutil.copytree(item, new / item.name, symlinks=True)
+        else:
+            shutil.copy2(item, new / item.name, follow_symlinks=False)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    here = _AT_CURRENT_FOLDER
+    if swap and swap(here, os.fsencode(new), here, os.fsencode(old), _RENAME_EXCHANGE) == 0:
+        return
+    # Without an atomic exchange there is a moment with no bundle, but never a mixed one.
+    aside = old.rename(new.with_name("previous"))
+    try:
+        new.rename(old)
+    except BaseException:
+        aside.rename(old)
+        raise

@@ -1,0 +1,17 @@
+"""Front ends: each turns one kind of source into a `Graph`."""
+
+from __future__ import annotations
+
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.job import EntrySpec, PythonSource
+
+
+def import_entry(spec: EntrySpec) -> Graph:
+    # Imported here, because each front end pulls in a large library.
+    if isinstance(spec.source, PythonSource):
+        from tvmpack.compiler.frontends.python.importer import import_python
+
+        return import_python(spec)
+    from tvmpack.compiler.frontends.onnx.importer import import_onnx
+
+    return import_onnx(spec)

@@ -1,0 +1,171 @@
+"""What a converter sees of an ONNX node, and the registry of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import numpy_helper
+
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.expr import Buffer, Expr
+from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported
+from tvmpack.dims import Dim, Shape
+from tvmpack.dtypes import DTYPES
+
+
+def dtype_of(element_type: int) -> str:
+    if element_type not in onnx.TensorProto.DataType.values():
+        raise InvalidModel(f"{element_type} is no ONNX element type")
+    name = onnx.TensorProto.DataType.Name(element_type).lower()
+    name = {"float": "float32", "double": "float64"}.get(name, name)
+    if name not in DTYPES:
+        raise Unsupported(f"tensors of type {name}")
+    return name
+
+
+def constant_of(name: str, tensor: onnx.TensorProto) -> Buffer:
+    dtype_of(tensor.data_type)
+    try:
+        return ir.constant_buffer(name, numpy_helper.to_array(tensor))
+    except ValueError:
+        raise InvalidModel(f'the data of "{name}" does not fill its shape') from None
+
+
+class Node:
+    def __init__(
+        self, graph: Graph, proto: onnx.NodeProto, opset: int, inputs: list[Buffer | None]
+    ) -> None:
+        self.graph = graph
+        self.op = proto.op_type
+        self.opset = opset
+        self.output_count = len(proto.output)
+        self._inputs = inputs
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        # The importer refuses a node with an attribute that its converter never looked at.
+        self.unread = set(self._attributes)
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [buffer for buffer in self._inputs if buffer is not None]
+
+    def optional(self, position: int) -> Buffer | None:
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    def __getitem__(self, position: int) -> Buffer:
+        buffer = self.optional(position)
+        if buffer is None:
+            raise InvalidModel(f"input {position} is missing")
+        return buffer
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        self.unread.discard(name)
+        if name not in self._attributes:
+            return default
+        value = onnx.helper.get_attribute_value(self._attributes[name])
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, *known: Any) -> Any:
+        """An attribute that must be one of `known`, the first of which is its default."""
+        value = self.attr(name, known[0])
+        if value not in known:
+            raise Unsupported(f"{name}={value}")
+        return value
+
+    def ignore(self, *names: str) -> None:
+        """Attributes that cannot change the result for the types and modes that we admit."""
+        self.unread.difference_update(names)
+
+    def array(self, position: int, what: str) -> NDArray[Any]:
+        data = self[position].data
+        if data is None:
+            raise Unsupported(f'"{what}" that is not a constant')
+        return data
+
+    def sizes(self, position: int, what: str) -> list[Dim]:
+        """An input that decides a shape, so must follow from constants and other shapes."""
+        buffer = self[position]
+        if buffer.known is not None:
+            return list(buffer.known)
+        if buffer.data is None:
+            raise Unsupported(f'"{what}" that depends on the values of an input')
+        return [int(value) for value in buffer.data.flat]
+
+    def ints(self, name: str, position: int) -> list[int] | None:
+        """A list that older opsets give as an attribute and newer ones as an input."""
+        if self.optional(position) is None:
+            value = self.attr(name)
+            return None if value is None else list(value)
+        return [int(value) for value in self.array(position, name).flat]
+
+    def constant(self, data: Any, dtype: str) -> Buffer:
+        return ir.constant_buffer(self.graph.origin.name, np.asarray(data, dtype))
+
+    def compute(self, shape: Sequence[Dim], body: Callable[[list[Dim]], Expr]) -> Buffer:
+        return self.graph.compute(shape, body)
+
+    def broadcast_shape(self, *shapes: Sequence[Dim]) -> Shape:
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                if result[axis] == 1:
+                    result[axis] = size
+                elif size != 1:
+                    result[axis] = self.graph.unify(result[axis], size, "broadcast sizes")
+        return tuple(result)
+
+    def map(self, body: Callable[..., Expr], *inputs: Buffer) -> Buffer:
+        """An elementwise operation, with NumPy's broadcasting."""
+        shape = self.broadcast_shape(*(buffer.shape for buffer in inputs))
+        return self.compute(shape, lambda i: body(*(broadcast(x, i) for x in inputs)))
+
+
+def broadcast_index(shape: Sequence[Dim], index: Sequence[Dim]) -> list[Dim]:
+    if len(shape) > len(index):
+        raise InvalidModel(f"cannot broadcast {len(shape)} axes to {len(index)}")
+    tail = index[len(index) - len(shape) :]
+    return [0 if size == 1 else i for size, i in zip(shape, tail, strict=True)]
+
+
+def broadcast(buffer: Buffer, index: Sequence[Dim]) -> Expr:
+    return buffer[broadcast_index(buffer.shape, index)]
+
+
+def axis_in(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidModel(f"axis {axis} is out of range for {rank} axes")
+    return axis % rank
+
+
+def axes_in(axes: Sequence[int], rank: int) -> list[int]:
+    result = [axis_in(axis, rank) for axis in axes]
+    if len(set(result)) != len(result):
+        raise InvalidModel(f"axes {list(axes)} name an axis twice")
+    return result
+
+
+def put(items: Sequence[Dim], axes: Sequence[int], values: Sequence[Dim]) -> list[Dim]:
+    """`items` with those at `axes` replaced."""
+    replacements = dict(zip(axes, values, strict=True))
+    return [replacements.get(axis, item) for axis, item in enumerate(items)]
+
+
+def expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise InvalidModel(problem)
+
+
+Converter = Callable[[Node], Buffer | Sequence[Buffer]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register

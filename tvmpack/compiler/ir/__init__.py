@@ -1,0 +1,1 @@
+"""The representation between front ends and schedules: tensors defined by expressions."""

@@ -1,0 +1,259 @@
+"""Evaluate expressions at build time: constants with NumPy, and shape arithmetic symbolically."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.dims import Atom, Axis, Dim, Extreme, Quotient, Symbol
+from tvmpack.dtypes import is_float
+
+# A fold may do this much work, or store this many elements, beyond the constants that it reads.
+MAX_EXTRA_ELEMENTS = 1 << 20
+MAX_SYMBOLIC_ELEMENTS = 64
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if is_float(a.dtype.name) else (a - np.fmod(a, b)) // b
+
+
+_NUMPY_NAMES = {
+    "sub": "subtract", "mul": "multiply", "neg": "negative", "min": "minimum", "max": "maximum",
+    "pow": "power", "round": "rint", "eq": "equal", "ne": "not_equal", "lt": "less",
+    "le": "less_equal", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
+    "not": "invert", "rem": "fmod", "select": "where", "guard": "where", "asin": "arcsin",
+    "acos": "arccos", "atan": "arctan", "asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh",
+}  # fmt: skip
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "div": _divide,
+    "erf": np.vectorize(math.erf, otypes=["float64"]),
+    "cast": lambda value: value,
+}
+
+
+def _function(op: str) -> Any:
+    return _SPECIAL.get(op) or getattr(np, _NUMPY_NAMES.get(op, op))
+
+
+def is_constant(expr: Expr) -> bool:
+    """Whether `expr` reads only constants, and no size that is given at run time."""
+    loads = ir.find(expr, "load")
+    return all(load.data.data is not None for load in loads) and not _has_symbols(expr)
+
+
+def _has_symbols(expr: Expr) -> bool:
+    return any(isinstance(leaf, Symbol) for leaf in expr.leaves)
+
+
+def constant(expr: Expr, axes: Sequence[Axis]) -> NDArray[Any] | None:
+    """The tensor that `expr` defines, unless it depends on a call or would be much larger."""
+    size = ir.extent_of(axes)
+    if not isinstance(size, int) or any(dims.leaves(axis.extent) for axis in axes):
+        return None
+    if size == 0:
+        return np.zeros([dims.estimate(axis.extent) for axis in axes], expr.dtype)
+    if not is_constant(expr):
+        return None
+    work = size * math.prod(dims.estimate(ir.extent_of(r.axes)) for r in ir.find(expr, "reduce"))
+    if work > MAX_EXTRA_ELEMENTS + sum(load.data.data.size for load in ir.find(expr, "load")):
+        return None
+    return tabulate(expr, axes)
+
+
+def tabulate(expr: Expr, axes: Sequence[Axis]) -> NDArray[Any]:
+    """A constant expression's value at every point of `axes`."""
+    with np.errstate(all="ignore"):
+        grid = _Grid(axes)
+        return np.broadcast_to(grid.value(expr), grid.shape).copy()
+
+
+class _Grid:
+    """Values as arrays that broadcast over a set of axes."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = list(axes)
+        self.shape = tuple(dims.estimate(axis.extent) for axis in axes)
+        self._values: dict[Expr, Any] = {}
+
+    def value(self, expr: Expr) -> Any:
+        if expr not in self._values:
+            self._values[expr] = np.asarray(self._compute(expr)).astype(expr.dtype, copy=False)
+        return self._values[expr]
+
+    def _compute(self, expr: Expr) -> Any:
+        match expr.op:
+            case "const":
+                return expr.data
+            case "index":
+                return self._dim(expr.indices[0])
+            case "inside":
+                position, extent = map(self._dim, expr.indices)
+                return (position >= 0) & (position < extent)
+            case "load":
+                return self._load(expr)
+            case "reduce":
+                inner = _Grid([*self.axes, *expr.axes])
+                body = np.broadcast_to(inner.value(expr.args[0]), inner.shape)
+                over = tuple(range(len(self.axes), len(inner.axes)))
+                dtype = "float64" if is_float(expr.dtype) else expr.dtype
+                return _function(expr.data).reduce(body, axis=over, dtype=dtype)
+        args = [self.value(arg) for arg in expr.args]
+        if expr.op in ("div", "rem") and not is_float(expr.dtype) and not args[1].all():
+            raise IndexError("an integer is divided by zero")
+        return _function(expr.op)(*args)
+
+    def _load(self, load: Expr) -> Any:
+        flat = np.ascontiguousarray(load.data.data).reshape(-1)
+        offset = load.offset
+        steps = [dims.stride(offset, axis) for axis in self.axes]
+        low, high = dims.interval(offset)
+        plain = all(isinstance(atom, Axis) for atom in dims.atoms(offset))
+        if plain and all(isinstance(s, int) for s in steps) and 0 <= low and high < flat.size:
+            strides = [s * flat.itemsize for s in steps if isinstance(s, int)]
+            shape = [extent if s else 1 for extent, s in zip(self.shape, strides, strict=True)]
+            start = dims.terms(offset).get((), 0)
+            return np.lib.stride_tricks.as_strided(flat[start:], shape, strides, writeable=False)
+        # Under a guard an offset may be out of range; its value is then never chosen.
+        return flat.take(self._dim(offset), mode="clip") if flat.size else 0
+
+    def _dim(self, d: Dim) -> Any:
+        return sum(c * math.prod(map(self._atom, m)) for m, c in dims.terms(d).items())
+
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Axis):
+            shape = [-1 if axis == atom else 1 for axis in self.axes]
+            return np.arange(dims.estimate(atom.extent), dtype="int64").reshape(shape)
+        if isinstance(atom, ir.Lookup):
+            position, extent = self.value(atom.expr), self._dim(atom.extent)
+            if ((position < 0) | (position >= extent)).any():
+                raise IndexError(f"a constant index is out of range for a size of {extent}")
+            return position
+        a, b = map(self._dim, atom.operands)
+        assert isinstance(atom, Quotient | Extreme)
+        return _function(atom.kind)(a, b) if isinstance(atom, Extreme) else a // b
+
+
+class _Undecided(Exception):
+    """The value depends on more than the sizes' ranges reveal."""
+
+
+def symbolic(expr: Expr, axes: Sequence[Axis]) -> list[Dim] | None:
+    """The elements of a small integer tensor as expressions of the sizes, where they are such."""
+    if any(dims.leaves(axis.extent) for axis in axes):
+        return None
+    try:
+        return [_element(expr, point) for point in _points(axes, {})]
+    except _Undecided:
+        return None
+
+
+def _points(axes: Sequence[Axis], outer: dict[Atom, Dim]) -> list[dict[Atom, Dim]]:
+    size = ir.extent_of(axes)
+    if not isinstance(size, int) or size > MAX_SYMBOLIC_ELEMENTS:
+        raise _Undecided
+    ranges = [range(dims.estimate(axis.extent)) for axis in axes]
+    return [{**outer, **dict(zip(axes, p, strict=True))} for p in itertools.product(*ranges)]
+
+
+def _at_most(a: Dim, b: Dim) -> int:
+    if dims.at_most(a, b):
+        return 1
+    if dims.at_most(b + 1, a):
+        return 0
+    raise _Undecided
+
+
+def _equal(a: Dim, b: Dim) -> int:
+    if dims.at_most(a + 1, b) or dims.at_most(b + 1, a):
+        return 0
+    return _at_most(a, b) & _at_most(b, a)
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    if not (dims.at_most(0, a) and dims.at_most(0, b)) or b == 0:
+        raise _Undecided
+    return a // b
+
+
+_SYMBOLIC: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "abs": lambda a: dims.maximum(a, -a),
+    "div": _quotient,
+    "rem": lambda a, b: a - _quotient(a, b) * b,
+    "mod": lambda a, b: a - _quotient(a, b) * b,
+    "le": _at_most,
+    "lt": lambda a, b: _at_most(a + 1, b),
+    "eq": _equal,
+    "ne": lambda a, b: 1 - _equal(a, b),
+}
+_LOGICAL: dict[str, Callable[..., Dim]] = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": lambda a: 1 - a,
+}
+
+
+def _element(expr: Expr, point: dict[Atom, Dim]) -> Dim:
+    if expr.dtype not in ("int64", "int32", "bool"):
+        raise _Undecided
+    indices = [_index(index, point) for index in expr.indices]
+    match expr.op:
+        case "const":
+            return int(expr.data)
+        case "index":
+            return indices[0]
+        case "inside":
+            return _at_most(0, indices[0]) and _at_most(indices[0] + 1, indices[1])
+        case "load":
+            return _stored(expr.data, indices)
+        case "select" | "guard":
+            return _element(expr.args[1 if _element(expr.args[0], point) else 2], point)
+        case "cast":
+            value = _element(expr.args[0], point)
+            return 1 - _equal(value, 0) if expr.dtype == "bool" else value
+        case "reduce":
+            result: Dim = int(ir.identity_of(expr.data, expr.dtype).data)
+            for inner in _points(expr.axes, point):
+                result = _SYMBOLIC[expr.data](result, _element(expr.args[0], inner))
+            return result
+    rule = _SYMBOLIC.get(expr.op) or (_LOGICAL.get(expr.op) if expr.dtype == "bool" else None)
+    if rule is None:
+        raise _Undecided
+    return rule(*(_element(arg, point) for arg in expr.args))
+
+
+def _index(d: Dim, point: dict[Atom, Dim]) -> Dim:
+    def value(atom: Atom) -> Dim:
+        if isinstance(atom, ir.Lookup):
+            position = _element(atom.expr, point)
+            if not (_at_most(0, position) and _at_most(position + 1, atom.extent)):
+                raise _Undecided
+            return position
+        if atom in point:
+            return point[atom]
+        return atom.rebuild([_index(operand, point) for operand in atom.operands])
+
+    return dims.map_atoms(d, value)
+
+
+def _stored(buffer: ir.Buffer, indices: Sequence[Dim]) -> Dim:
+    position = ir.flatten(indices, buffer.shape)
+    if isinstance(position, int) and buffer.known is not None:
+        return buffer.known[position]
+    if isinstance(position, int) and buffer.data is not None:
+        return int(buffer.data.flat[position])
+    raise _Undecided

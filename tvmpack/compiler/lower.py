@@ -1,0 +1,160 @@
+"""Merge optimised graphs into one `Program`, with each distinct kernel and weight once."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.expr import Buffer
+from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.kernel import anonymise
+from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.levels import Level
+from tvmpack.compiler.passes.memory import plan_memory
+from tvmpack.compiler.schedules.cpu import schedule
+from tvmpack.dims import Atom, Dim, Symbol
+from tvmpack.errors import CompileError
+from tvmpack.job import EntrySpec, Job
+from tvmpack.program import Call, Entry, Kernel, Program, SymbolSource, Tensor, Weight
+
+# A step of a loop that waits for memory takes about as long as this many multiply-adds of a tile.
+MEMORY_STEP_COST = 4
+
+
+class ProgramBuilder:
+    def __init__(self, job: Job, levels: Sequence[Level]) -> None:
+        self._job, self._levels = job, levels
+        self._entries: list[Entry] = []
+        self._kernels: list[Kernel] = []
+        self._kernel_numbers: dict[Hashable, int] = {}
+        self._scratch: dict[int, Dim] = {}
+        self._weights: dict[Hashable, tuple[int, Weight]] = {}
+        # Each kernel's TIR for each level.
+        self.functions: list[list[Any]] = []
+
+    def program(self) -> Program:
+        weights = tuple(weight for _, weight in self._weights.values())
+        levels = tuple(level.needs for level in self._levels)
+        return Program(self._job.name, tuple(self._entries), tuple(self._kernels), weights, levels)
+
+    def add_entry(self, spec: EntrySpec, graph: Graph) -> None:
+        slot_of, slots = plan_memory(graph)
+        tensors = {
+            buffer: Tensor(buffer.name, buffer.dtype, buffer.in_memory_order(buffer.shape), "arena", slot)
+            for buffer, slot in slot_of.items()
+        }
+        for i, buffer in enumerate(graph.inputs):
+            tensors[buffer] = Tensor(buffer.name, buffer.dtype, buffer.shape, "input", i)
+        for i, buffer in enumerate(graph.outputs):
+            tensors[buffer] = Tensor(buffer.name, buffer.dtype, buffer.shape, "output", i)
+
+        def place(buffer: Buffer) -> Tensor:
+            if buffer not in tensors:
+                tensors[buffer] = self._weight(buffer)
+            return tensors[buffer]
+
+        calls = [self._call(step, position, place) for position, step in enumerate(graph.steps)]
+        sources = _symbol_sources(spec, graph)
+        self._entries.append(
+            Entry(
+                name=spec.name,
+                function=spec.function,
+                inputs=tuple(map(place, graph.inputs)),
+                outputs=tuple(map(place, graph.outputs)),
+                symbols=tuple(sources),
+                symbol_sources=tuple(sources.values()),
+                requirements=tuple(graph.requirements),
+                slots=tuple(slots),
+                calls=tuple(calls),
+            )
+        )
+
+    def _call(self, step: Step, position: int, place: Callable[[Buffer], Tensor]) -> Call:
+        nodes = tuple(dict.fromkeys(origin.name for origin in step.origins))
+        if isinstance(step, Foreign):
+            number = self._foreign_kernel(step)
+            tensors = tuple(map(place, [*step.reads, *step.writes]))
+            return Call(number, f"{position}_{self._kernels[number].name}", nodes, tensors, (), 0, 0)
+        number, reads, sizes, scratch = self._own_kernel(step)
+        tensors = tuple(map(place, [*reads, step.out]))
+        name = f"{position}_{self._kernels[number].name}"
+        return Call(number, name, nodes, tensors, sizes, scratch, _work(step.nest))
+
+    def _own_kernel(self, stage: Stage) -> tuple[int, list[Buffer], tuple[Dim, ...], Dim]:
+        body, reads, symbols = anonymise(stage.nest)
+        if body not in self._kernel_numbers:
+            scheduled = [schedule(body, level.machine) for level in self._levels]
+            dtypes = tuple(param.dtype for param in body.params)
+            kernel = Kernel(self._kernel_name(stage), dtypes, 1, len(symbols))
+            number = self._add(body, kernel, [function for function, _ in scheduled])
+            self._scratch[number] = 0
+            for _, scratch in scheduled:
+                self._scratch[number] = dims.maximum(self._scratch[number], scratch)
+        number = self._kernel_numbers[body]
+        sizes = tuple(symbol.dim for symbol in symbols)
+        values: dict[Atom, Dim] = dict(zip(body.symbols, sizes, strict=True))
+        return number, reads, sizes, dims.substitute(self._scratch[number], values)
+
+    def _foreign_kernel(self, step: Foreign) -> int:
+        key = tvm_ffi.StructuralKey(step.function)
+        if key not in self._kernel_numbers:
+            dtypes = tuple(buffer.dtype for buffer in (*step.reads, *step.writes))
+            kernel = Kernel(self._kernel_name(step), dtypes, len(step.writes), 0, foreign=True)
+            self._add(key, kernel, [step.function] * len(self._levels))
+        return self._kernel_numbers[key]
+
+    def _add(self, key: Hashable, kernel: Kernel, functions: list[Any]) -> int:
+        self._kernel_numbers[key] = len(self._kernels)
+        self._kernels.append(kernel)
+        self.functions.append(functions)
+        return self._kernel_numbers[key]
+
+    def _kernel_name(self, step: Step) -> str:
+        words = dict.fromkeys(re.sub(r"[^a-z0-9]", "", o.op.lower()) for o in step.origins)
+        label = "_".join(list(filter(None, words))[:6]) or "copy"
+        return f"{label}_{len(self._kernels)}"
+
+    def _weight(self, buffer: Buffer) -> Tensor:
+        assert buffer.data is not None
+        # The params format changed its code for bool, so neither spelling loads everywhere.
+        data = np.asarray(buffer.data, "uint8" if buffer.dtype == "bool" else buffer.dtype, order="C")
+        digest = hashlib.sha256(data.reshape(-1).view("uint8").data).hexdigest()
+        number = len(self._weights)
+        label = re.sub(r"[^\w.]+", "_", buffer.name, flags=re.ASCII)[-60:]
+        fresh = Weight(f"__w{number}.{label}", data, digest)
+        number, weight = self._weights.setdefault((data.dtype, digest), (number, fresh))
+        return Tensor(weight.name, data.dtype.name, weight.data.shape, "weight", number)
+
+
+def _work(nest: Nest) -> Dim:
+    steps = dims.total(runs for _, runs, _ in nest.reads())
+    return steps // 2 if nest.contraction else (steps + ir.extent_of(nest.loops)) * MEMORY_STEP_COST
+
+
+def _symbol_sources(spec: EntrySpec, graph: Graph) -> dict[Symbol, SymbolSource]:
+    sources: dict[Symbol, SymbolSource] = {}
+    for position, buffer in enumerate(graph.inputs):
+        for axis, size in enumerate(buffer.shape):
+            for symbol in dims.leaves(size):
+                scale = dims.stride(size, symbol)
+                shift = size - symbol.dim * scale if isinstance(scale, int) else None
+                if isinstance(symbol, Symbol) and isinstance(scale, int) and isinstance(shift, int):
+                    sources.setdefault(symbol, SymbolSource(position, axis, scale, shift))
+    sizes = [size for b in graph.inputs + graph.outputs for size in b.shape]
+    sizes += [size for step in graph.steps for b in step.writes for size in b.shape]
+    used = {leaf for size in sizes for leaf in dims.leaves(size)}
+    used.update(leaf for stage in graph.stages for leaf in stage.expr.leaves)
+    if unknown := sorted(s.name for s in used if isinstance(s, Symbol) and s not in sources):
+        raise CompileError(
+            f'no input of "{spec.name}" has an axis that gives the dimension "{unknown[0]}"',
+            where=spec.places.get("source", ""),
+            remedy=f"Fix it in the recipe, as in dims: {{{unknown[0]}: 16}}.",
+        )
+    return sources

@@ -1,0 +1,24 @@
+"""The passes, in order. Each rewrites a `Graph` in place."""
+
+from __future__ import annotations
+
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.passes.fold import fold_scales_into_weights
+from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_moves
+from tvmpack.compiler.passes.layout import choose_layouts
+from tvmpack.compiler.passes.pack import pack_weights
+from tvmpack.compiler.passes.views import flatten_and_drop_copies
+
+
+def optimise(graph: Graph, opt_level: int) -> None:
+    across_operators = opt_level >= 1
+    graph.remove_dead_steps()
+    if across_operators:
+        choose_layouts(graph)
+    inline_moves(graph, across_operators)
+    fuse_producers(graph, across_operators)
+    if opt_level >= 2:
+        fuse_attention(graph)
+    flatten_and_drop_copies(graph)
+    fold_scales_into_weights(graph)
+    pack_weights(graph)

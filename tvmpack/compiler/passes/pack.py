@@ -1,0 +1,58 @@
+"""Rearrange constants at build time into the order in which kernels read them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmpack import dims
+from tvmpack.compiler.ir import evaluate
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.contraction import PANEL, Contraction
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.passes.fold import is_tabulable, stored
+
+
+def pack_weights(graph: Graph) -> None:
+    for stage in graph.stages:
+        nest = stage.nest
+        product = nest.contraction
+        packed = {}
+        if product and product.has_weights and not product.right.data.packing:
+            packed[product.right] = _in_panels(product)
+        operands = ir.find(product.reduction, "load") if product else []
+        for load, _, axis in nest.reads():
+            if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
+                packed[load] = _along(nest, load, axis)
+        stage.expr = ir.replace(stage.expr, packed)
+
+
+def panels_of(matrices: NDArray[Any]) -> NDArray[Any]:
+    """[batch, depth, columns] as [batch, panel, depth, PANEL], padded with zeros."""
+    batch, depth, columns = matrices.shape
+    padded = np.pad(matrices, [(0, 0), (0, 0), (0, -columns % PANEL)])
+    return np.ascontiguousarray(padded.reshape(batch, depth, -1, PANEL).transpose(0, 2, 1, 3))
+
+
+def _in_panels(product: Contraction) -> Expr:
+    batch, depth, column = product.batch, product.depth, product.column
+    sizes = [dims.estimate(ir.extent_of(axes)) for axes in (batch, depth, [column])]
+    data = panels_of(evaluate.tabulate(product.right, [*batch, *depth, column]).reshape(sizes))
+    buffer = ir.constant_buffer(product.right.data.name, data, "panels")
+    index = [ir.position(batch), column.dim // PANEL, ir.position(depth), column.dim % PANEL]
+    return ir.node("load", buffer.dtype, indices=(buffer.offset(index),), data=buffer)
+
+
+def _along(nest: Nest, load: Expr, inner: dims.Axis) -> Expr:
+    """`load` made contiguous along `inner`, where it reads a constant that would not grow."""
+    if not is_tabulable(load):
+        return load
+    bound = [axis for loop in ir.loop_nodes(nest.expr) for axis in loop.axes]
+    outer = [axis for axis in dict.fromkeys([*nest.loops, *bound]) if axis != inner]
+    axes = [axis for axis in [*outer, inner] if axis in load.leaves]
+    grows = dims.estimate(ir.extent_of(axes)) > load.data.data.size
+    return load if grows else stored(load.data.name, load, axes)

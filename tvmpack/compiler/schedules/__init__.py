@@ -1,0 +1,1 @@
+"""Schedules: each turns a kernel into loops of TIR for one kind of device."""

@@ -1,0 +1,28 @@
+"""CPU schedules: one description of each, fitted to the vector width, registers and cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.contraction import recognise_attention
+from tvmpack.compiler.ir.kernel import KernelBody
+from tvmpack.compiler.schedules.cpu.attention import schedule_attention
+from tvmpack.compiler.schedules.cpu.frame import Frame
+from tvmpack.compiler.schedules.cpu.loops import schedule_loops
+from tvmpack.compiler.schedules.cpu.machine import Machine
+from tvmpack.compiler.schedules.cpu.matmul import MatmulSchedule
+from tvmpack.dims import Dim
+
+
+def schedule(body: KernelBody, machine: Machine) -> tuple[Any, Dim]:
+    """The kernel's TIR, and the bytes of scratch memory that each thread needs for it."""
+    frame, nest = Frame(body, machine), body.nest
+    for _ in frame.code.when(frame.code.less(0, ir.extent_of(nest.loops))):
+        if attention := recognise_attention(nest.expr, nest.loops):
+            schedule_attention(frame, attention)
+        elif nest.contraction:
+            MatmulSchedule(frame, nest.contraction).emit()
+        else:
+            schedule_loops(frame)
+    return frame.code.function(), frame.code.scratch_bytes

@@ -1,0 +1,90 @@
+"""The schedule of attention: for one tile of queries at a time, scores, softmax and output."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.contraction import Attention, Contraction
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.schedules.code import Memory, Value
+from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.frame import Frame
+from tvmpack.compiler.schedules.cpu.scope import Scope
+from tvmpack.dims import Dim
+
+
+class _Product:
+    """One of the two products, with all of its right-hand side packed."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        product: Contraction,
+        expr: Expr,
+        tile: tiles.Tile,
+        destination: Callable[[Scope, Dim], Memory],
+    ) -> None:
+        self.code, self.product, self.tile = frame.code, product, tile
+        self.strips = dims.ceildiv(product.column.extent, tile.width)
+        self.strip_size = ir.extent_of(product.depth) * tile.width
+        self.packed = self.code.scratch(product.reduction.dtype, self.strips * self.strip_size)
+        self.epilogue = tiles.Epilogue(self.code, product, expr, tile, destination)
+
+    def pack(self, scope: Scope) -> None:
+        tiles.pack_strips(scope, self.product, self.tile, self.packed, 0, self.strips)
+
+    def multiply(
+        self,
+        scope: Scope,
+        split: tiles.RowSplit,
+        number: Dim,
+        left_rows: Callable[[Dim, int], Sequence[Memory]],
+    ) -> None:
+        code, tile, loops = self.code, self.tile, tiles.depth_loops(self.product)
+        strips = tiles.column_strips(code, tile, self.product.column.extent, 0, self.strips)
+        for strip, vectors, columns in strips:
+            right = [self.packed.at(strip * self.strip_size + v * tile.lanes) for v in range(vectors)]
+
+            def sums_for(row: Dim, height: int, right: list[Memory] = right) -> Iterator[list[list[Value]]]:
+                rows = left_rows(row, height)
+                yield tiles.values_of(tiles.multiply(code, rows, right, tile.width, tile.lanes, loops))
+
+            packed = tiles.Strip(right, tile.width, strip * tile.width, columns)
+            self.epilogue.run(scope, split, number, packed, sums_for)
+
+
+def schedule_attention(frame: Frame, attention: Attention) -> None:
+    code, scores, output = frame.code, attention.scores, attention.output
+    queries, dtype = ir.extent_of(output.rows), output.reduction.dtype
+    shapes = [tiles.choose_tile(frame.machine, dtype, queries, p.column.extent) for p in (scores, output)]
+    height = min(shape.rows for shape in shapes)
+    shapes = [replace(shape, rows=height) for shape in shapes]
+
+    weights_table = output.left.args[0]
+    # Rows are a cache line longer than they need be, or they would all share a set of the cache.
+    pitches = [dims.round_up(t.axes[0].extent, 16) + 16 for t in (attention.scores_table, weights_table)]
+    raw = code.scratch(attention.scores_table.dtype, height * pitches[0])
+    weights = code.scratch(dtype, height * pitches[1])
+    first = _Product(frame, scores, attention.scores_table.args[0], shapes[0], lambda _, r: raw.at(r * pitches[0]))
+    second = _Product(frame, output, frame.nest.expr, shapes[1], tiles.output_rows(frame.output, frame.nest.loops))
+
+    split = tiles.RowSplit(code, queries, height)
+    heads = ir.extent_of(output.batch)
+    pieces = code.name(dims.minimum(split.count, dims.ceildiv(frame.parts, heads)))
+    for cell in frame.share(heads * pieces):
+        head = code.name(cell // pieces)
+        scope = frame.scope.bind_flat(output.batch, head)
+        first.pack(scope)
+        second.pack(scope)
+        for number in code.loop(*frame.split(split.count, cell - head * pieces, pieces)):
+            first.multiply(scope, split, number, functools.partial(tiles.left_rows, scope, scores))
+            top, rows = split.tile(number)
+            for r in code.loop(0, rows):
+                row = scope.bind_flat(output.rows, top + r)
+                row.ready[attention.scores_table] = raw.at(r * pitches[0])
+                row.tabulate(weights_table, weights.at(r * pitches[1]))
+            second.multiply(scope, split, number, lambda _, count: [weights.at(r * pitches[1]) for r in range(count)])

@@ -1,0 +1,68 @@
+"""The schedule of everything but matrix products: elementwise work, pooling, depthwise
+convolution, reductions, softmax and normalisation.
+
+Outer loops are shared among threads; whatever does not change along a row is computed before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.schedules.cpu.frame import Frame
+from tvmpack.compiler.schedules.cpu.scope import Scope
+from tvmpack.dims import Axis, Dim
+
+# Long rows are cut into pieces of about this many operations, so that threads can share them.
+PIECE_WORK = 8192
+
+
+def schedule_loops(frame: Frame) -> None:
+    nest, code = frame.nest, frame.code
+    inner = nest.vector_axis
+    loop_nodes = ir.loop_nodes(nest.expr)
+    per_row = [len(nest.prefix(e)) for e in loop_nodes if inner not in e.leaves]
+    if inner is None:
+        shared = nest.loops
+    else:
+        shared = nest.loops[: max(per_row)] if per_row else nest.loops[:-1]
+    rest = nest.loops[len(shared) :]
+
+    steps = sum(dims.estimate(ir.extent_of(e.axes)) for e in loop_nodes) or 1
+    piece = dims.estimate(dims.round_up(max(PIECE_WORK // steps, 1), 4 * frame.machine.lanes("int32")))
+    cut = inner is not None and not per_row and not dims.at_most(inner.extent, piece)
+    pieces = dims.ceildiv(nest.loops[-1].extent, piece) if cut else 1
+
+    for unit in frame.share(ir.extent_of(shared) * pieces):
+        row = code.name(unit // pieces)
+        scope = frame.scope.bind_flat(shared, row)
+        scope.hoist(nest.expr)
+        if inner is None:
+            code.store(frame.output, row, scope.value(nest.expr))
+            continue
+        start = code.name((unit - row * pieces) * piece) if cut else 0
+        stop = code.name(dims.minimum(start + piece, inner.extent)) if cut else inner.extent
+        for point in code.grid([axis.extent for axis in rest[:-1]]):
+            line = scope.bind(rest[:-1], point)
+            line.hoist(nest.expr)
+            first = ir.flatten([row, *point, 0], [0, *(axis.extent for axis in rest)])
+            _line(frame, line, code.name(first), start, stop)
+
+
+def _line(frame: Frame, scope: Scope, first: Dim, start: Dim, stop: Dim) -> None:
+    expr, inner, code = frame.nest.expr, frame.nest.loops[-1], frame.code
+    window = [axis for r in ir.find(expr, "reduce") if inner in r.leaves for axis in r.axes]
+    borders = [test for test in ir.find(expr, "inside") if _is_border(test, scope, window)]
+    # Away from the borders, a padded window needs none of its tests.
+    for interior in code.branches(scope.holds_throughout(borders, window) if borders else False):
+        known = dict.fromkeys(borders if interior else [], ir.const(True, "bool"))
+        body = ir.replace(expr, known)
+        for vector in scope.vectors(inner, start, stop, expr.dtype, 4 if window else 2):
+            code.store(frame.output, first + vector.axes[inner], vector.full(body))
+
+
+def _is_border(test: Expr, scope: Scope, window: Sequence[Axis]) -> bool:
+    decided = ir.free_axes(test).issubset({*scope.axes, *window}) and not test.children
+    return decided and all(isinstance(dims.stride(test.indices[0], a), int) for a in window)

@@ -1,0 +1,254 @@
+"""The register tile of a matrix product: its shape, its inner loop, and what follows that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.contraction import PANEL, Contraction
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.schedules.code import Cell, Code, Memory, Value, intrinsic, number, widen
+from tvmpack.compiler.schedules.cpu.machine import Machine
+from tvmpack.compiler.schedules.cpu.scope import Scope
+from tvmpack.dims import Dim
+from tvmpack.dtypes import is_float
+
+UNROLL = 4
+# Each row needs an address register, and rows a power of two apart share a set of the cache.
+MAX_ROWS = 8
+# Multiply-adds that must be in flight to keep two pipes of latency 4 or 5 busy.
+IN_FLIGHT = 10
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
+    """The shape that fits the registers and wastes the fewest cycles on this product."""
+    lanes = machine.lanes(dtype)
+    row_count, vector_count = max(dims.estimate(rows), 1), math.ceil(dims.estimate(columns) / lanes)
+
+    def cycles(tile: Tile) -> float:
+        def step(height: float, vectors: int) -> float:
+            loads = height + vectors
+            return max(height * vectors, IN_FLIGHT, loads) + 0.1 * loads if vectors else 0
+
+        tiles = math.ceil(row_count / tile.rows)
+        full, edge = divmod(vector_count, tile.vectors)
+        return tiles * (full * step(row_count / tiles, tile.vectors) + step(row_count / tiles, edge))
+
+    candidates = []
+    for vectors in range(1, 9):
+        width = vectors * lanes
+        spare = machine.registers - 1 - (not machine.fused_multiply_add)
+        height = min(spare // vectors - 1, MAX_ROWS, dims.interval(rows)[1])
+        # A strip must not straddle panels unevenly, unless it is the only one.
+        aligned = width % PANEL == 0 or PANEL % width == 0 or dims.at_most(columns, width)
+        if height >= 1 and aligned:
+            candidates.append(Tile(height, vectors, lanes))
+    return min(candidates, key=cycles)
+
+
+class RowSplit:
+    """Rows divided into tiles of nearly equal height, so that no tile is left half empty."""
+
+    def __init__(self, code: Code, rows: Dim, tallest: int) -> None:
+        self._code = code
+        self.count = code.name(dims.ceildiv(rows, tallest))
+        self._short = code.name(rows // self.count)
+        self._tall_count = code.name(rows - self._short * self.count)
+        if isinstance(self._short, int):
+            self.heights = [self._short + 1, self._short] if self._tall_count else [self._short]
+        else:
+            self.heights = list(range(min(tallest, dims.interval(rows)[1]), 0, -1))
+
+    def tile(self, number: Dim) -> tuple[Dim, Dim]:
+        """Its first row and its height."""
+        first, stop = (
+            self._code.name(n * self._short + dims.minimum(n, self._tall_count))
+            for n in (number, number + 1)
+        )
+        return first, self.heights[0] if len(self.heights) == 1 else self._code.name(stop - first)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A tile's width of the right-hand side, packed."""
+
+    vectors: Sequence[Memory]  # where each register's column starts
+    step: int  # from one point of the depth to the next
+    first_column: Dim
+    columns: Dim
+
+
+def column_strips(
+    code: Code, tile: Tile, columns: Dim, start: Dim, stop: Dim
+) -> Iterator[tuple[Dim, int, Dim]]:
+    """Loop over a range of strips: each one's number, its registers and its real columns."""
+    whole = code.name(columns // tile.width)
+    rest = columns % tile.width
+    for strip in code.loop(start, stop if rest == 0 else dims.minimum(stop, whole)):
+        yield strip, tile.vectors, tile.width
+    if rest != 0:
+        for _ in code.when(code.less(whole, stop)):
+            vectors = math.ceil(rest / tile.lanes) if isinstance(rest, int) else tile.vectors
+            yield whole, vectors, code.name(rest)
+
+
+def pack_strips(
+    scope: Scope, product: Contraction, tile: Tile, packed: Memory, start: Dim, stop: Dim
+) -> None:
+    """Copy strips of the right-hand side to `packed` as [strip][depth][width], padded with zeros."""
+    code, depth = scope.code, ir.extent_of(product.depth)
+    for strip, vectors, columns in column_strips(code, tile, product.column.extent, start, stop):
+        for point in code.grid([axis.extent for axis in product.depth]):
+            inner = scope.bind(product.depth, point)
+            row = packed.at(((strip - start) * depth + inner.dim(ir.position(product.depth))) * tile.width)
+            if columns != vectors * tile.lanes:
+                code.store(row, 0, number(0, product.right.dtype, vectors * tile.lanes))
+            for first, lanes in code.strips(0, columns, [tile.lanes]):
+                vector = inner.bind_vector(product.column, strip * tile.width + first, lanes)
+                code.store(row, first, vector.full(product.right))
+
+
+def depth_loops(product: Contraction) -> list[tuple[Dim, Dim]]:
+    """The extent and the left-hand stride of each loop over the depth, contiguous ones merged."""
+    loops: list[tuple[Dim, Dim]] = []
+    for axis in product.depth:
+        extent, step = axis.extent, product.left_stride(axis)
+        if loops and loops[-1][1] == extent * step:
+            extent = extent * loops.pop()[0]
+        loops.append((extent, step))
+    return loops
+
+
+def multiply(
+    code: Code,
+    rows: Sequence[Memory],
+    right: Sequence[Memory],
+    right_step: int,
+    lanes: int,
+    loops: Sequence[tuple[Dim, Dim]],
+    every_turn: Callable[[Dim], None] = lambda _: None,
+) -> list[list[Cell]]:
+    """The tile's sums, row by row. `every_turn` is called in the inner loop with the depth."""
+    dtype = right[0].dtype
+    sums = [[code.cell(number(0, dtype, lanes)) for _ in right] for _ in rows]
+    *outer, (length, left_step) = loops
+    extents = [extent for extent, _ in loops]
+
+    def step(left_offset: Dim, depth: Dim) -> None:
+        columns = [code.load(vector, depth * right_step, lanes) for vector in right]
+        for row, cells in zip(rows, sums, strict=True):
+            left = code.let(widen(code.load(row, left_offset), lanes))
+            for column, cell in zip(columns, cells, strict=True):
+                cell.set(multiply_add(left, column, cell.get()))
+
+    for point in code.grid(extents[:-1]):
+        base = code.name(dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True)))
+        done = code.name(ir.flatten([*point, 0], extents))
+        unroll = length if isinstance(length, int) and length < 2 * UNROLL else UNROLL
+        for first, count in code.strips(0, length, [unroll]):
+            if count == unroll:
+                every_turn(done + first)
+            for k in range(count):
+                step(base + (first + k) * left_step, done + first + k)
+    return sums
+
+
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    if is_float(str(a.ty.dtype)):
+        return intrinsic("fmuladd", a, b, c)
+    return tirx.Add(tirx.Mul(a, b), c)
+
+
+class Epilogue:
+    """Turns a tile's sums into elements of `expr`, and stores them."""
+
+    def __init__(
+        self,
+        code: Code,
+        product: Contraction,
+        expr: Expr,
+        tile: Tile,
+        destination: Callable[[Scope, Dim], Memory],
+    ) -> None:
+        """`destination` gives where a row goes, from its scope and its place in the tile."""
+        self._product, self._expr, self._tile, self._destination = product, expr, tile, destination
+        self._spill = code.scratch(product.reduction.dtype, tile.rows * tile.width)
+        parts = [e for e in ir.walk(expr, stop=ir.LOOPS) if product.column in e.leaves]
+        contiguous = all(dims.stride(e.offset, product.column) == 1 for e in parts if e.op == "load")
+        simple = {e.op for e in parts} <= {"reduce", "load", "add", "sub", "mul", "min", "max"}
+        # A long epilogue is a loop over spilled sums: unrolled, it would outgrow the registers.
+        self._unrolled = contiguous and simple and len(parts) <= 10
+
+    def run(
+        self,
+        scope: Scope,
+        split: RowSplit,
+        tile_number: Dim,
+        strip: Strip,
+        sums_for: Callable[[Dim, int], Iterator[list[list[Value]]]],
+    ) -> None:
+        """`sums_for(first row, height)` emits the product, and yields where its sums are final."""
+        code, lanes = scope.code, self._tile.lanes
+        first, height = split.tile(tile_number)
+        whole = strip.columns == len(strip.vectors) * lanes
+        direct = split.heights[:2] if self._unrolled and whole else []
+        spilled = code.cell(number(False, "bool")) if direct != split.heights else None
+        for rows in code.cases(height, split.heights):
+            for sums in sums_for(first, rows):
+                for r, values in enumerate(sums):
+                    row = scope.bind_flat(self._product.rows, first + r) if rows in direct else None
+                    for v, value in enumerate(values):
+                        if row:
+                            self._finish(row, r, strip.first_column + v * lanes, lanes, value)
+                        else:
+                            code.store(self._spill, r * self._tile.width + v * lanes, value)
+                if spilled and rows not in direct:
+                    spilled.set(number(True, "bool"))
+        for _ in code.when(spilled.get() if spilled else False):
+            for r in code.loop(0, height):
+                row = scope.bind_flat(self._product.rows, first + r)
+                for column, count in code.strips(0, strip.columns, sorted({2 * lanes, lanes})[::-1]):
+                    value = code.load(self._spill, r * self._tile.width + column, count)
+                    self._finish(row, r, strip.first_column + column, count, value)
+
+    def _finish(self, row: Scope, r: Dim, column: Dim, lanes: int, value: Value) -> None:
+        vector = row.bind_vector(self._product.column, column, lanes)
+        vector.ready[self._product.reduction] = value
+        row.code.store(self._destination(row, r), column, vector.full(self._expr))
+
+
+def left_rows(scope: Scope, product: Contraction, first: Dim, height: int) -> list[Memory]:
+    """Where each row of a tile starts in the left-hand side."""
+    code = scope.code
+    start = dims.substitute(product.left.offset, dict.fromkeys(product.depth, 0))
+    offsets = [scope.bind_flat(product.rows, first + r).dim(start) for r in range(height)]
+    base = code.name(offsets[0])
+    return [
+        scope.memory(product.left).at(base + gap if isinstance(gap, int) else code.name(offset))
+        for offset, gap in ((offset, offset - offsets[0]) for offset in offsets)
+    ]
+
+
+def output_rows(output: Memory, loops: Sequence[dims.Axis]) -> Callable[[Scope, Dim], Memory]:
+    start = dims.substitute(ir.position(loops), {loops[-1]: 0})
+    return lambda row, _: output.at(row.dim(start))
+
+
+def values_of(cells: list[list[Cell]]) -> list[list[Value]]:
+    return [[cell.get() for cell in row] for row in cells]

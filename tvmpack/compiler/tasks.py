@@ -1,0 +1,63 @@
+"""What the worker can be asked to do. Each task's last argument reports its progress."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from tvm.target import Target, list_tags
+
+from tvmpack.compiler.codegen import compile_kernels
+from tvmpack.compiler.frontends import import_entry
+from tvmpack.compiler.levels import cpu_levels
+from tvmpack.compiler.lower import ProgramBuilder
+from tvmpack.compiler.passes import optimise
+from tvmpack.errors import InputError, suggest
+from tvmpack.job import EntrySpec, Job
+from tvmpack.program import Program
+
+Report = Callable[[str], None]
+
+
+def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Path]]:
+    """The program, and its kernels' object files in `work`."""
+    levels = cpu_levels(job.target)
+    builder = ProgramBuilder(job, levels)
+    for spec in job.entries:
+        report(f"importing {spec.name}")
+        graph = import_entry(spec)
+        report(f"optimising {spec.name}")
+        optimise(graph, job.opt_level)
+        report(f"scheduling {spec.name}")
+        builder.add_entry(spec, graph)
+    program = builder.program()
+    return program, compile_kernels(program, builder.functions, levels, work, report)
+
+
+def check_job(job: Job, report: Report) -> None:
+    cpu_levels(job.target)
+    for spec in job.entries:
+        report(f"importing {spec.name}")
+        import_entry(spec)
+
+
+def run_unoptimised(
+    spec: EntrySpec, cases: Sequence[Sequence[NDArray[Any]]], report: Report
+) -> list[list[NDArray[Any]]]:
+    """A Python function's outputs for each case, from TVM's own default pipeline."""
+    from tvmpack.compiler.frontends.python.reference import run_reference
+
+    report(f"running the reference for {spec.name}")
+    return run_reference(spec, cases)
+
+
+def target_of_tag(tag: str, where: str, report: Report) -> dict[str, Any]:
+    tags = list_tags()
+    if tag not in tags:
+        remedy = suggest(tag, map(str, tags), "tags")
+        raise InputError(f'TVM has no target tag "{tag}"', where=where, remedy=remedy)
+    options: dict[str, Any] = json.loads(str(Target(tag)))
+    return {name: value for name, value in options.items() if not name.startswith("feature.")}

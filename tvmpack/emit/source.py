@@ -1,0 +1,188 @@
+"""The library's C source: each entry as a list of kernel calls, and the tables that describe it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tvmpack import dims
+from tvmpack.dims import Dim, Symbol
+from tvmpack.dtypes import DTYPES, itemsize
+from tvmpack.emit import c_text, graph_json, header
+from tvmpack.emit.params import ParamsLayout
+from tvmpack.program import Call, Entry, Kernel, Program, Tensor, kernel_symbol
+
+HEADER_NAME = "api.h"
+_API = (
+    "open open_memory close error run sync signature resolve output_shape threads arena_size "
+    "set_trace"
+).split()
+
+
+def exported_symbols(program: Program) -> list[str]:
+    names = [*_API, *(f"run_{name}" for name in header.typed_functions(program))]
+    return [
+        *(f"{program.name}_{name}" for name in names),
+        *(f"__tvm_ffi_{name}" for name in _callable_names(program)),
+        *graph_json.classic_functions(program).values(),
+        "__TVMAPISetLastError",
+    ]
+
+
+def _callable_names(program: Program) -> list[str]:
+    return [*(entry.name for entry in program.entries), *program.dispatchers()]
+
+
+def source_text(program: Program, params: ParamsLayout, params_file: str) -> str:
+    writer = _Writer(program, params)
+    sections = [
+        writer.preamble(),
+        *(writer.kernel(number, kernel) for number, kernel in enumerate(program.kernels)),
+        *(writer.entry(entry) for entry in program.entries),
+        writer.library(params_file),
+        writer.exports(),
+        iter(['#include "runtime.c"']),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+
+class _Writer:
+    def __init__(self, program: Program, params: ParamsLayout) -> None:
+        self.program, self.params = program, params
+
+    def preamble(self) -> Iterator[str]:
+        entries = self.program.entries
+        signatures = [entry.inputs + entry.outputs for entry in entries]
+        limits = {
+            "TENSORS": [*map(len, signatures), *(len(k.dtypes) for k in self.program.kernels)],
+            "AXES": [sum(len(t.shape) for t in tensors) for tensors in signatures],
+            "SYMBOLS": [len(entry.symbols) for entry in entries],
+            "SLOTS": [len(entry.slots) for entry in entries],
+        }
+        yield "#define _GNU_SOURCE\n#define _FILE_OFFSET_BITS 64"
+        yield f"#define TP_API(suffix) {self.program.name}_##suffix"
+        yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
+        yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"
+        yield f'#include "{HEADER_NAME}"\n#include "runtime.h"'
+
+    def kernel(self, number: int, kernel: Kernel) -> Iterator[str]:
+        levels = range(len(self.program.levels))
+        symbols = [kernel_symbol(self.program.name, kernel.name, level) for level in levels]
+        if kernel.foreign:
+            names = [f"__tvm_ffi_{symbol}" for symbol in symbols]
+            yield from (f"int {name}(void *, void *, int32_t, void *);" for name in names)
+            yield f"static const tp_packed tp_kernel{number}[] = {{{', '.join(names)}}};"
+            return
+        types = [f"{DTYPES[dtype].c_type} *" for dtype in kernel.dtypes] + ["int64_t"] * kernel.sizes
+        args = [f"t[{i}]" for i in range(len(kernel.dtypes))]
+        args += [f"sizes[{i}]" for i in range(kernel.sizes)]
+        names = [f"tp_kernel{number}_{level}" for level in levels]
+        for symbol, name in zip(symbols, names, strict=True):
+            yield f"void {symbol}({', '.join(types)}, void *, int32_t *, int64_t, int64_t);"
+            yield f"static void {name}(void *const *t, TP_OPTIONAL const int64_t *sizes,"
+            yield "        void *scratch, int32_t *status, int64_t part, int64_t parts) {"
+            yield f"    {symbol}({', '.join(args)}, scratch, status, part, parts);\n}}"
+        yield f"static const tp_kernel tp_kernel{number}[] = {{{', '.join(names)}}};"
+
+    def entry(self, entry: Entry) -> Iterator[str]:
+        def size(d: Dim) -> str:
+            return c_text.size(d, entry.symbols)
+
+        sizes = "TP_OPTIONAL const int64_t *d"
+        yield f"static const char *tp_shapes_{entry.name}({sizes}, TP_OPTIONAL int64_t *axes) {{"
+        axes = [axis for tensor in entry.inputs + entry.outputs for axis in tensor.shape]
+        yield from (f"    axes[{i}] = {size(axis)};" for i, axis in enumerate(axes))
+        for rule in entry.requirements:
+            yield f"    if ({size(rule.low)} > {size(rule.high)})"
+            yield f"        return {c_text.string(rule.message)};"
+        yield "    return NULL;\n}\n"
+
+        yield f"static int64_t tp_plan_{entry.name}({sizes}, TP_OPTIONAL int64_t *slots) {{"
+        yield from (f"    slots[{i}] = {size(slot)};" for i, slot in enumerate(entry.slots))
+        yield "    int64_t scratch = 0;"
+        for scratch in dict.fromkeys(call.scratch for call in entry.calls if call.scratch != 0):
+            yield f"    scratch = tp_max(scratch, {size(scratch)});"
+        yield "    return scratch;\n}\n"
+
+        yield f"static int tp_run_{entry.name}(tp_run *run) {{"
+        yield f"    {sizes} = run->d;"
+        for call in entry.calls:
+            pointers = [self._pointer(entry, tensor) for tensor in call.tensors]
+            yield f"    TP_TRY({self._launch(call, pointers, entry.symbols)});"
+        yield "    return 0;\n}"
+
+    def _pointer(self, entry: Entry, tensor: Tensor) -> str:
+        if tensor.home == "weight":
+            return f"(void *)(run->weights + {self.params.offsets[tensor.index]})"
+        if tensor.home == "arena":
+            return f"run->slots[{tensor.index}]"
+        return f"run->io[{tensor.index + (tensor.home == 'output') * len(entry.inputs)}]"
+
+    def _launch(self, call: Call, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
+        def sizes(values: Sequence[Dim]) -> str:
+            return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
+
+        kernel = self.program.kernels[call.kernel]
+        names = call.nodes[:6] + ("...",) * (len(call.nodes) > 6)
+        start = f"run, {c_text.string(', '.join(names) or kernel.name)},\n        "
+        start += f"tp_kernel{call.kernel}[run->level]"
+        if not kernel.foreign:
+            work = c_text.size(call.work, symbols)
+            tensors = c_text.array("void *const", pointers)
+            return f"tp_launch({start},\n        {tensors},\n        {sizes(call.sizes)}, {work})"
+        descriptions = [
+            f"\n        {{{pointer}, {{kDLCPU, 0}}, {len(t.shape)}, {c_text.dl_type(t.dtype)}, "
+            f"{sizes(t.shape)}, NULL, 0}}"
+            for pointer, t in zip(pointers, call.tensors, strict=True)
+        ]
+        tensors = c_text.array("DLTensor", descriptions)
+        return f"tp_launch_foreign({start}, {tensors}, {len(pointers)})"
+
+    def library(self, params_file: str) -> Iterator[str]:
+        yield "static const tp_entry tp_entries[] = {"
+        for entry in self.program.entries:
+            yield from _entry_table(entry)
+        yield "};\n"
+        levels = [c_text.string(" ".join(level.features)) for level in self.program.levels]
+        yield "static const tp_library_info tp_library = {"
+        yield f"    {c_text.string(params_file)}, {c_text.string(self.params.fingerprint)},"
+        yield "    {}u, {{{:#x}u, {:#x}u}},".format(self.params.size, *self.params.checksum)
+        yield f"    {len(self.program.entries)}, tp_entries,"
+        yield f"    {len(levels)}, {c_text.array('const char *const', levels)},\n}};"
+
+    def exports(self) -> Iterator[str]:
+        for name, entry in header.typed_functions(self.program).items():
+            tensors = [f"(DLTensor *){parameter}" for parameter in header.parameter_names(entry)]
+            listed = c_text.array("DLTensor *const", tensors)
+            yield f"TP_EXPORT {header.prototype(self.program, name, entry)} {{"
+            yield f'    return tp_call(model, "{name}", {listed}, {len(tensors)});\n}}\n'
+        for name in _callable_names(self.program):
+            yield f"TP_EXPORT int __tvm_ffi_{name}(TP_OPTIONAL void *handle, const void *args,"
+            yield "        int32_t count, TP_OPTIONAL void *result) {"
+            yield f'    return tp_ffi_call("{name}", args, count);\n}}\n'
+        for call, name in graph_json.classic_functions(self.program).items():
+            count = len(call.tensors)
+            sizes = ", ".join(str(dims.product(t.shape) * itemsize(t.dtype)) for t in call.tensors)
+            pointers = [f"run->io[{i}]" for i in range(count)]
+            yield f"static int tp_{name}(tp_run *run) {{"
+            yield f"    return {self._launch(call, pointers, [])};\n}}"
+            yield f"TP_EXPORT int {name}(const void *args, const int *codes, int count,"
+            yield "        TP_OPTIONAL void *ret, TP_OPTIONAL int *ret_code, TP_OPTIONAL void *self) {"
+            yield f"    static const int64_t bytes[] = {{{sizes}}};"
+            yield f'    static const tp_node node = {{"{name}", {count}, bytes, {call.scratch}, tp_{name}}};'
+            yield "    return tp_classic_call(&node, args, codes, count);\n}\n"
+
+
+def _entry_table(entry: Entry) -> Iterator[str]:
+    yield f'    {{{{"{entry.name}", "{entry.function}", {len(entry.inputs)}, {len(entry.outputs)},'
+    yield "      (const tvmpack_tensor_info[]){"
+    for t in entry.inputs + entry.outputs:
+        shape = c_text.array("const int64_t", (s if isinstance(s, int) else -1 for s in t.shape))
+        texts = c_text.array("const char *const", (c_text.string(dims.render(s)) for s in t.shape))
+        yield f"          {{{c_text.string(t.name)}, {c_text.dl_type(t.dtype)}, {len(t.shape)},"
+        yield f"           {shape}, {texts}}},"
+    symbols = [
+        "{{{}, {}, {}, {}, {}, {}, {}}}".format(c_text.string(s.name), *s.interval, *source)
+        for s, source in zip(entry.symbols, entry.symbol_sources, strict=True)
+    ]
+    yield f"      }}}},\n     {entry.looseness}, {len(symbols)}, {c_text.array('const tp_symbol', symbols)},"
+    yield f"     {len(entry.slots)}, tp_shapes_{entry.name}, tp_plan_{entry.name}, tp_run_{entry.name}}},"

@@ -1,0 +1,94 @@
+"""One target of a recipe, fully resolved: all that the compiler and the linker need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tvmpack.triple import Triple
+
+
+@dataclass(frozen=True)
+class OnnxSource:
+    path: Path
+
+
+@dataclass(frozen=True)
+class HubSource:
+    """An ONNX file on the Hugging Face hub."""
+
+    repo: str
+    file: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class PythonSource:
+    path: Path
+    callable: str
+    args: tuple[tuple[str, Any], ...]
+
+
+Source = OnnxSource | HubSource | PythonSource
+
+
+@dataclass(frozen=True)
+class EntrySpec:
+    name: str
+    function: str
+    source: Source
+    # Each axis is a size, a dimension's name, or None to leave it as the model has it.
+    inputs: tuple[tuple[str, tuple[int | str | None, ...]], ...] = ()
+    dims: tuple[tuple[str, tuple[int, int]], ...] = ()
+    precision: str = "exact"
+    # The recipe's line for "source", "inputs.NAME" and "dims.NAME", for messages.
+    places: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    triple: Triple
+    cpus: tuple[str, ...]  # one for each level of code; "native" is the build machine's
+    features: tuple[str, ...] = ()  # LLVM's, each with + or -
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """How to compile and link C. Without `cc` it is the bundled compiler."""
+
+    name: str = "zig"
+    cc: tuple[str, ...] = ()
+    sysroot: Path | None = None
+    cflags: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Files:
+    """The names of a bundle's parts."""
+
+    library: str
+    header: str
+    params: str
+    graphs: tuple[tuple[str, str], ...]  # entry, file
+
+    @property
+    def all(self) -> list[str]:
+        graphs = [file for _, file in self.graphs]
+        return [self.library, self.header, self.params, *graphs, "manifest.json"]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # of the library, and the prefix of its C API
+    target_name: str
+    target: CpuTarget
+    toolchain: Toolchain
+    opt_level: int
+    entries: tuple[EntrySpec, ...]
+    files: Files
+    folder: Path  # the recipe's, where relative paths in flags start
+    out: Path  # the bundle

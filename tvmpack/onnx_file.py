@@ -1,0 +1,127 @@
+"""Find and read ONNX files, and say what is wrong with one that cannot be read."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tvmpack.errors import InputError
+from tvmpack.job import HubSource, OnnxSource
+
+# Files that people mistake for ONNX: an offset, the bytes found there, and the explanation.
+_LOOKALIKES = [
+    (0, b"version https://git-lfs", 'a Git LFS pointer. Run "git lfs pull" to get the model'),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint. Export the model to ONNX"),
+    (0, b"\x80\x02", "a pickle, such as a PyTorch checkpoint. Export the model to ONNX"),
+    (4, b"TFL3", "a TFLite model. Convert it to ONNX"),
+    (8, b'{"', "a safetensors checkpoint, which holds no graph. Export the model to ONNX"),
+    (0, b"<", "a web page or XML. Download the raw file"),
+]
+
+
+def locate(source: OnnxSource | HubSource, where: str = "") -> Path:
+    """The model's file on this machine, downloaded with its external data if need be."""
+    if isinstance(source, OnnxSource):
+        return source.path
+    path = _download(source, source.file, where)
+    for location in _external_files(read(path, where, weights=False), path, where):
+        _download(source, (Path(source.file).parent / location).as_posix(), where)
+    return path
+
+
+def _download(source: HubSource, file: str, where: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source.repo, file, revision=source.revision))
+    except Exception as error:  # the client raises from several unrelated hierarchies
+        raise InputError(
+            f'cannot download "{file}" from the Hugging Face repository {source.repo}',
+            where=where,
+            detail=str(error).strip().partition("\n")[0],
+            remedy="Check the name and the revision, the network, and HF_TOKEN if it is private.",
+        ) from None
+
+
+def read(path: Path, where: str = "", *, weights: bool = True) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the model {path}: {error.strerror}", where=where) from None
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output:
+        known = [text for at, magic, text in _LOOKALIKES if content.startswith(magic, at)]
+        fallback = "empty" if not content else "cut short, damaged, or in another format"
+        remedy = f"The file is {known[0] if known else fallback}."
+        raise InputError(f"{path} is not an ONNX model", where=where, remedy=remedy)
+    if not model.opset_import:
+        remedy = "The file may be cut short. Copy or export it again."
+        raise InputError(f"{path} names no opset", where=where, remedy=remedy)
+    if weights:
+        _external_files(model, path, where)
+        for tensor in _external_tensors(model):
+            _load_external(tensor, path, where)
+    return model
+
+
+def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    attributes = [a.t for node in model.graph.node for a in node.attribute if a.HasField("t")]
+    tensors = [*model.graph.initializer, *attributes]
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+
+
+def _external_files(model: onnx.ModelProto, path: Path, where: str) -> list[str]:
+    entries = [entry for tensor in _external_tensors(model) for entry in tensor.external_data]
+    locations = sorted({entry.value for entry in entries if entry.key == "location"})
+    for location in locations:
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            message = f'{path} keeps its weights in "{location}", outside its folder'
+            raise InputError(message, where=where, remedy="Save the weights beside the model.")
+    return locations
+
+
+def _load_external(tensor: onnx.TensorProto, path: Path, where: str) -> None:
+    # The onnx package refuses symbolic links, and the hub's cache consists of them.
+    info = {entry.key: entry.value for entry in tensor.external_data}
+    file = path.parent / info.get("location", "")
+    try:
+        offset = int(info.get("offset", 0))
+        length = int(info.get("length", file.stat().st_size - offset))
+        if length < 0 or offset + length > file.stat().st_size:
+            raise ValueError("the file is cut short")
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            tensor.raw_data = stream.read(length)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(
+            f'cannot read the weights "{tensor.name}" from {file}: {reason}',
+            where=where,
+            remedy="Copy the model's external data along with it.",
+        ) from None
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs, without the weights that older exporters list among them."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    """Each axis as a size, a name or None; None if even the rank is unknown."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    shape: list[int | str | None] = []
+    for axis in value.type.tensor_type.shape.dim:
+        if axis.HasField("dim_value") and axis.dim_value >= 0:
+            shape.append(axis.dim_value)
+        else:
+            shape.append(None if axis.dim_param in ("", "?", "-1", "None") else axis.dim_param)
+    return shape

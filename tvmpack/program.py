@@ -1,0 +1,122 @@
+"""What the compiler decided, as plain data. Every file of a bundle is made from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from tvmpack.dims import Dim, Shape, Symbol, leaves
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A dense row-major tensor of an entry, and where it lives."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    home: Literal["input", "output", "weight", "arena"]
+    index: int  # into the entry's inputs, outputs or slots, or into the program's weights
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A compiled function, shared by all the calls that need the same computation.
+
+    Ours are `f(pointers..., sizes..., scratch, status, part, parts)`, and do their share of the
+    work. A foreign one is TIR as its author scheduled it, called with TVM's packed convention.
+    """
+
+    name: str
+    dtypes: tuple[str, ...]  # of its tensors: inputs, then outputs
+    outputs: int
+    sizes: int
+    foreign: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: int
+    name: str
+    nodes: tuple[str, ...]  # the model's nodes that it computes
+    tensors: tuple[Tensor, ...]
+    sizes: tuple[Dim, ...]
+    scratch: Dim  # bytes for each thread
+    work: Dim  # about the count of arithmetic operations, which decides how many threads pay
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`low <= high` must hold for the model to make sense."""
+
+    low: Dim
+    high: Dim
+    message: str
+
+
+class SymbolSource(NamedTuple):
+    """Where a call finds a symbol's value: that axis of that input is `scale * value + shift`."""
+
+    input: int
+    axis: int
+    scale: int
+    shift: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    function: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    symbols: tuple[Symbol, ...]
+    symbol_sources: tuple[SymbolSource, ...]
+    requirements: tuple[Requirement, ...]
+    slots: tuple[Dim, ...]  # the arena, as the bytes of each of its reusable parts
+    calls: tuple[Call, ...]
+
+    @property
+    def looseness(self) -> int:
+        """Orders variants: fewer symbolic input axes first, then fewer bounded ones."""
+        open_axes = [leaves(size) for t in self.inputs for size in t.shape if leaves(size)]
+        bounded = {symbol for symbol in self.symbols if symbol.is_bounded}
+        return sum(1 if axis <= bounded else 1 << 16 for axis in open_axes)
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    data: NDArray[Any]
+    digest: str  # of the data
+
+
+@dataclass(frozen=True)
+class CpuLevel:
+    """One compilation of all the kernels, and the features that it needs."""
+
+    cpu: str
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    entries: tuple[Entry, ...]
+    kernels: tuple[Kernel, ...]
+    weights: tuple[Weight, ...]
+    levels: tuple[CpuLevel, ...]  # the most demanding first
+
+    def dispatchers(self) -> dict[str, list[Entry]]:
+        """The functions that have variants, each with them."""
+        functions: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.function != entry.name:
+                functions.setdefault(entry.function, []).append(entry)
+        return functions
+
+
+def kernel_symbol(program: str, kernel: str, level: int) -> str:
+    """The linker's name for a kernel. The prefix keeps static libraries apart."""
+    return f"{program}_kernel{level}_{kernel}"

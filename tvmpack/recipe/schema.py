@@ -1,0 +1,198 @@
+"""The keys of a recipe and the values that they take. Editors get a JSON Schema from this too."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from tvmpack.dims import MAX_DIM
+from tvmpack.errors import suggest
+from tvmpack.recipe.document import Document
+
+
+def _whole(value: Any) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,30}\s*", value):
+        return int(value)
+    return value if type(value) is int else None
+
+
+def _axis(value: Any) -> int | str | None:
+    size = _whole(value)
+    if size == -1 or value in (None, "?", "None"):
+        return None
+    if size is not None and 0 <= size <= MAX_DIM:
+        return size
+    if size is None and isinstance(value, str) and re.fullmatch(r"[^\W\d][\w.:/+ -]*", value):
+        return value
+    raise ValueError(f"an axis must be a size, a dimension's name or -1, not {value!r}")
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, str):
+        text = value.strip().strip("()[]").strip().rstrip(",")
+        crosses = r"\s*×\s*|(?<=[0-9?])\s*x\s*|\s*x\s*(?=[0-9?-])"
+        value = re.split(r"\s*,\s*" if "," in text else crosses, text) if text else []
+    if not isinstance(value, list):
+        raise ValueError("it must be a list of axes, such as [batch, 3, 224, 224]")
+    return [_axis(axis) for axis in value]
+
+
+def _range(value: Any) -> Any:
+    size = _whole(value)
+    span = re.fullmatch(r"\s*([0-9]{1,30})\s*\.\.\s*([0-9]{1,30})\s*", str(value))
+    if size == -1 or value in (None, "?"):
+        return (0, MAX_DIM)
+    if size is None and span is None:
+        raise ValueError(f"it must be a number, or a range such as 1..32, not {value!r}")
+    low, high = (int(span[1]), int(span[2])) if span else (size or 0, size or 0)
+    if not 0 <= low <= high <= MAX_DIM:
+        raise ValueError(f"it must lie between 0 and {MAX_DIM}, with the smaller end first")
+    return (low, high)
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    return value if _whole(value) is None else _whole(value)
+
+
+def _json(*types: str, **more: Any) -> WithJsonSchema:
+    return WithJsonSchema({"type": list(types), **more})
+
+
+Shape = Annotated[
+    list[int | str | None],
+    BeforeValidator(_shape),
+    _json("array", "string", items={"type": ["integer", "string", "null"]}),
+]
+Range = Annotated[tuple[int, int], BeforeValidator(_range), _json("integer", "string", "null")]
+_TEXTS = _json("array", "string", items={"type": "string"})
+Words = Annotated[list[str], BeforeValidator(_words), _TEXTS]
+Names = Annotated[list[str], BeforeValidator(_names), _TEXTS]
+Precision = Literal["exact", "tf32", "bf16", "fp16"]
+TargetText = Annotated[Any, _json("string", "object")]
+
+# Keys that are kept for features which this release does not have.
+_RESERVED = {"offloads", "offload", "cuda_graph", "tuning"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        """A key with nothing after it counts as absent; an unknown one is named with its twin."""
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        for key in data:
+            if key not in cls.model_fields and not key.startswith("x-"):
+                remedy = suggest(key, cls.model_fields, "keys")
+                if key in _RESERVED:
+                    remedy = "This release of tvmpack does not have that feature."
+                raise PydanticCustomError("unknown_key", "", {"key": key, "remedy": remedy})
+        return {k: v for k, v in data.items() if v is not None and not k.startswith("x-")}
+
+
+class Variant(Section):
+    model: str | None = Field(None, description="An ONNX file, or hf://owner/repo[@revision]/path.")
+    revision: str | None = Field(None, description="The branch, tag or commit of an hf:// model.")
+    python: str | None = Field(None, description="file.py:callable, giving TE, TIR or Relax.")
+    args: dict[str, Any] = Field({}, description="The callable's keyword arguments.")
+    inputs: dict[str, Shape] = Field({}, description="Shapes that the model leaves open.")
+    dims: dict[str, Range] = Field({}, description="A number fixes one; 1..32 bounds it.")
+    precision: Precision | None = Field(None, description="The least precision that is allowed.")
+
+
+class Function(Variant):
+    variants: dict[str, Variant] = Field({}, description="Entries that override these settings.")
+
+
+class Target(Section):
+    target: TargetText = Field(description='A TVM target, such as "llvm -mcpu=native".')
+    target_host: TargetText = Field(None, description="The target of the host code.")
+    cpus: Names = Field([], description="Compile for each; the library chooses when it opens.")
+    toolchain: str | None = Field(None, description="A key of toolchains, a preset or a file.")
+    opt_level: Annotated[Literal[0, 1, 2, 3], BeforeValidator(_number)] = Field(
+        3, description="0 keeps operators apart."
+    )
+    precision: Precision = Field("exact", description="The least precision that is allowed.")
+
+
+class Toolchain(Section):
+    cc: Words = Field([], description="The C compiler's command; by default the bundled one.")
+    sysroot: str | None = Field(None, description="The root of the target's headers and libraries.")
+    cflags: Words = Field([], description="More flags for compiling.")
+    ldflags: Words = Field([], description="More flags for linking.")
+
+
+class Files(Section):
+    library: str = "lib{name}.so"
+    header: str = "{name}.h"
+    params: str = "{name}.params"
+    graph: str = "{entry}.graph.json"
+
+
+class Recipe(Section):
+    """A tvmpack recipe."""
+
+    name: str | None = Field(None, description="A C identifier; by default from the file's name.")
+    out: str = Field("dist", description="The folder for the bundles.")
+    functions: dict[str, Function] = Field(min_length=1)
+    targets: dict[str, Target] = Field(
+        {"native": Target(target="llvm -mcpu=native")}, min_length=1, description="One bundle each."
+    )
+    toolchains: dict[str, Toolchain] = {}
+    files: Files = Field(Files(), description="Other names for a bundle's parts.")
+
+
+S = TypeVar("S", bound=Section)
+_PROBLEMS = {
+    "model_type": "it must be a mapping of keys to values",
+    "dict_type": "it must be a mapping of keys to values",
+    "string_type": "it must be text",
+    "list_type": "it must be a list",
+    "too_short": "it must not be empty",
+}
+
+
+def validate(section: type[S], document: Document) -> S:
+    try:
+        return section.model_validate(document.data)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    key, context = error["loc"], error.get("ctx", {})
+    name = ".".join(map(str, key))
+    if error["type"] == "unknown_key":
+        inside = f" in {name}" if name else ""
+        message = f'unknown key "{context["key"]}"{inside}'
+        remedy = "Put a space after the colon." if ":" in context["key"] else context["remedy"]
+        raise document.error((*key, context["key"]), message, remedy)
+    if error["type"] == "missing":
+        example = "functions: {classify: {model: model.onnx}}"
+        remedy = f"Add it, as in {example if key == ('functions',) else 'target: llvm -mcpu=native'}."
+        raise document.error(key, f'the key "{name}" is missing', remedy)
+    if error["type"] == "literal_error":
+        raise document.error(key, f"bad {name}: it must be {context['expected']}")
+    problem = _PROBLEMS.get(error["type"]) or str(context.get("error", error["msg"]))
+    raise document.error(key, f"bad {name or 'recipe'}: {problem}")

@@ -1,0 +1,96 @@
+"""Targets as TVM's users write them: old strings, today's mappings and tags."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from tvmpack.errors import InputError, suggest
+from tvmpack.job import CpuTarget
+from tvmpack.triple import Triple
+
+_USED = ("mtriple", "mcpu", "mattr")
+# Hints for TVM's own schedules, which change nothing here.
+_IGNORED = ("kind", "keys", "device", "model", "num-cores", "tag", "host", "mfloat-abi", "opt-level")
+_GPU_KINDS = ("cuda", "opencl", "vulkan", "metal", "rocm", "nvptx", "webgpu")
+
+
+def parse_target(target: Any, host: Any, cpus: Sequence[str], where: str) -> CpuTarget:
+    options = _options(target, where)
+    host_options = _options(host or options.get("host") or "llvm", where)
+    triples = {_triple(o["mtriple"], where) for o in (options, host_options) if "mtriple" in o}
+    if len(triples) > 1:
+        names = " and ".join(sorted(map(str, triples)))
+        remedy = 'Remove "target_host": on a CPU it is the target itself.'
+        raise InputError(f"target and target_host differ: {names}", where=where, remedy=remedy)
+    triple = triples.pop() if triples else _triple(None, where)
+    cpu = str(options.get("mcpu", ""))
+    if cpus and cpu:
+        raise InputError('a target has both "cpus" and -mcpu', where=where, remedy="Remove one.")
+    levels = tuple(dict.fromkeys(cpus or [cpu]))
+    if "native" in levels and triple.architecture != _triple(None, where).architecture:
+        message = f"-mcpu=native means this machine, which is not {triple.architecture}"
+        raise InputError(message, where=where, remedy="Name the device's CPU, or leave -mcpu out.")
+    listed = options.get("mattr", [])
+    names = ",".join(map(str, listed)) if isinstance(listed, list) else str(listed)
+    features = [f if f[0] in "+-" else f"+{f}" for f in names.replace(",", " ").split()]
+    return CpuTarget(triple, levels, tuple(features), where)
+
+
+def _triple(text: Any, where: str) -> Triple:
+    try:
+        return Triple.host() if text is None else Triple.parse(str(text))
+    except ValueError as reason:
+        raise InputError(
+            f"cannot build for {text or 'this machine'}: {reason}",
+            where=where,
+            remedy="Use -mtriple=x86_64-linux-gnu or aarch64-linux-gnu, or the same with musl.",
+        ) from None
+
+
+def _options(target: Any, where: str) -> dict[str, Any]:
+    if isinstance(target, str):
+        try:
+            target = json.loads(target) if target.lstrip().startswith("{") else _from_string(target)
+        except ValueError as reason:
+            raise InputError(f"cannot read the target: {reason}", where=where) from None
+    if not isinstance(target, dict):
+        raise InputError('a target must be text, such as "llvm -mcpu=native", or a mapping', where=where)
+    kind = str(target.get("kind") or target.get("tag") or "")
+    if "/" in kind:
+        from tvmpack import worker
+
+        tagged = worker.call("target_of_tag", kind, where)
+        return _options({**tagged, **target, "kind": tagged["kind"]}, where)
+    if kind in _GPU_KINDS:
+        remedy = "This release builds for CPUs: use llvm, or leave this target out with --only."
+        raise InputError(f'the target kind "{kind}" is not supported', where=where, remedy=remedy)
+    if kind != "llvm":
+        remedy = 'A target starts with its kind, as in "llvm -mcpu=native".'
+        raise InputError(f'unknown target kind "{kind}"', where=where, remedy=remedy)
+    for name in target:
+        if name not in _USED + _IGNORED:
+            remedy = suggest(name, _USED, "options")
+            raise InputError(f'the target option "{name}" is not supported', where=where, remedy=remedy)
+    return dict(target)
+
+
+def _from_string(text: str) -> dict[str, Any]:
+    kind, *words = shlex.split(text) or [""]
+    options: dict[str, Any] = {"kind": kind}
+    while words:
+        option = re.fullmatch(r"--?([\w-]+)(?:=(.*))?", word := words.pop(0))
+        if option is None:
+            raise ValueError(f'"{word}" is not an option such as -mcpu=native')
+        name, value = option[1], option[2]
+        if value is None and words and not words[0].startswith("-"):
+            value = words.pop(0)
+        if not value and name in _USED:
+            raise ValueError(f"-{name} needs a value")
+        if name in options and name != "mattr":
+            raise ValueError(f"-{name} is given twice")
+        options[name] = f"{options[name]},{value}" if name in options else value
+    return options

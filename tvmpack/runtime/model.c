@@ -1,0 +1,174 @@
+/* A handle: its threads and its arena, and launching a kernel on them. */
+
+/* Below this many operations for each, more threads cost more than they save. */
+#define TP_WORK_PER_PART 60000
+/* Parts for each thread, so that one which is held up delays the rest by little. */
+#define TP_PARTS_PER_THREAD 4
+#define TP_HUGE_PAGE ((size_t)2 << 20)
+
+struct TP_API(model) {
+    pthread_mutex_t lock;
+    pid_t process;
+    tp_params *params;
+    int32_t level;
+    int32_t threads;
+    bool threads_chosen;
+    tp_pool *pool;
+    void *mapping;
+    size_t mapping_size;
+    char *arena;
+    size_t arena_size;
+    char *scratch;
+    size_t scratch_size; /* for each thread */
+    tvmpack_trace trace;
+    void *trace_user;
+};
+
+/* Threads do not survive a fork, so the child forgets them, and whatever lock they held. */
+static void tp_notice_fork(tp_model *model) {
+    if (model->process == getpid())
+        return;
+    pthread_mutex_init(&model->lock, NULL);
+    free(model->pool);
+    model->pool = NULL;
+    if (!model->threads_chosen)
+        model->threads = tp_default_threads();
+    model->process = getpid();
+}
+
+static void tp_free_arena(tp_model *model) {
+    if (model->mapping)
+        munmap(model->mapping, model->mapping_size);
+    model->mapping = model->arena = NULL;
+    model->arena_size = 0;
+}
+
+static void tp_close(tp_model *model) {
+    if (!model)
+        return;
+    tp_notice_fork(model);
+    tp_stop_pool(model->pool);
+    tp_free_arena(model);
+    tp_release_params(model->params);
+    pthread_mutex_destroy(&model->lock);
+    free(model);
+}
+
+/* A handle that has no params yet. */
+static int tp_create(const tp_options *given, tp_model **out) {
+    if (!out)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "the place for the handle is NULL");
+    *out = NULL;
+    tp_options options = {0};
+    if (given && given->size < sizeof given->size)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "options.size must be set to sizeof options");
+    if (given)
+        memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
+    if (options.threads < 0 || options.threads > TP_MAX_THREADS)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", TP_MAX_THREADS,
+                       (int)options.threads);
+    int32_t level;
+    TP_TRY(tp_choose_level(&level));
+    tp_model *model = *out = calloc(1, sizeof *model);
+    if (!model)
+        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+    pthread_mutex_init(&model->lock, NULL);
+    model->process = getpid();
+    model->level = level;
+    model->threads_chosen = options.threads > 0;
+    model->threads = model->threads_chosen ? options.threads : tp_default_threads();
+    return 0;
+}
+
+static int64_t tp_aligned(int64_t size) {
+    return (size + TP_ALIGNMENT - 1) / TP_ALIGNMENT * TP_ALIGNMENT;
+}
+
+/* Make room for a run. The arena only grows, so a steady run allocates nothing. */
+static int tp_reserve(tp_run *run, const int64_t *slots, int32_t slot_count, int64_t scratch) {
+    tp_model *model = run->model;
+    int64_t tensors = 0;
+    for (int32_t i = 0; i < slot_count; i++)
+        tensors = tp_min(tensors + tp_aligned(slots[i]), TP_HUGE);
+    int64_t wanted = tensors + tp_mul(tp_aligned(scratch), model->threads) + TP_ALIGNMENT;
+    if ((uint64_t)wanted > model->arena_size) {
+        tp_free_arena(model);
+        /* Huge pages save page faults in the first run, and TLB misses in every one. */
+        size_t page = (uint64_t)wanted >= TP_HUGE_PAGE / 2 ? TP_HUGE_PAGE : TP_ALIGNMENT;
+        uint64_t size = ((uint64_t)wanted + page - 1) / page * page;
+        void *mapping = wanted >= TP_HUGE || size > SIZE_MAX / 2
+                            ? MAP_FAILED
+                            : mmap(NULL, (size_t)size + page, PROT_READ | PROT_WRITE,
+                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (mapping == MAP_FAILED)
+            return tp_fail(TVMPACK_NO_RESOURCES,
+                           "%s: out of memory for %" PRId64 " bytes of intermediate results",
+                           run->entry, wanted);
+        model->mapping = mapping, model->mapping_size = (size_t)size + page;
+        model->arena = (char *)mapping + -(uintptr_t)mapping % page;
+        model->arena_size = (size_t)size;
+        if (page == TP_HUGE_PAGE)
+            madvise(model->arena, model->arena_size, MADV_HUGEPAGE);
+    }
+    char *next = model->arena;
+    for (int32_t i = 0; i < slot_count; next += tp_aligned(slots[i++]))
+        run->slots[i] = next;
+    model->scratch = next;
+    model->scratch_size = (size_t)tp_aligned(scratch);
+    return 0;
+}
+
+static int tp_run_in_parallel(tp_model *model, tp_task task, void *context, int32_t parts) {
+    if (parts == 1) {
+        task(context, 0, 0);
+        return 0;
+    }
+    if (!model->pool)
+        TP_TRY(tp_start_pool(model->threads, &model->pool));
+    tp_run_parts(model->pool, task, context, parts);
+    return 0;
+}
+
+typedef struct {
+    const tp_model *model;
+    tp_kernel kernel;
+    void *const *tensors;
+    const int64_t *sizes;
+    int32_t parts;
+    atomic_int fault;
+} tp_job;
+
+static void tp_do_part(void *context, int32_t part, int32_t thread) {
+    tp_job *job = context;
+    int32_t fault = 0;
+    char *scratch = job->model->scratch + (size_t)thread * job->model->scratch_size;
+    job->kernel(job->tensors, job->sizes, scratch, &fault, part, job->parts);
+    if (fault)
+        atomic_store(&job->fault, fault);
+}
+
+static double tp_begin_trace(const tp_run *run) { return run->model->trace ? tp_now() : 0; }
+
+static void tp_end_trace(tp_run *run, double start) {
+    if (run->model->trace)
+        run->model->trace(run->model->trace_user, run->calls_done, tp_now() - start);
+    run->calls_done++;
+}
+
+static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *const *tensors,
+                     const int64_t *sizes, int64_t work) {
+    tp_model *model = run->model;
+    double start = tp_begin_trace(run);
+    int64_t parts = tp_min(work / TP_WORK_PER_PART, model->threads * TP_PARTS_PER_THREAD);
+    if (parts > model->threads)
+        parts -= parts % model->threads;
+    tp_job job = {model, kernel, tensors, sizes, model->threads > 1 && parts > 1 ? (int32_t)parts : 1, 0};
+    TP_TRY(tp_run_in_parallel(model, tp_do_part, &job, job.parts));
+    tp_end_trace(run, start);
+    if (!job.fault)
+        return 0;
+    return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: %s in %s; check the inputs' values", run->entry,
+                   job.fault == TP_INDEX_FAULT ? "an index is out of range"
+                                               : "an integer is divided by zero",
+                   node);
+}

@@ -1,0 +1,116 @@
+/* The runtime's inside. A library is one translation unit: its generated source defines the
+ * TP_ macros below, includes this file and then `tp_library`'s definition, and ends with
+ * runtime.c. Everything is static, so libraries never clash.
+ *
+ *   TP_API(name)    the exported name of an API function
+ *   TP_MAX_TENSORS, TP_MAX_AXES, TP_MAX_SYMBOLS, TP_MAX_SLOTS    the most that any entry has
+ *   TP_FOREIGN      1 if some kernel uses TVM's own calling convention
+ */
+#ifndef TP_RUNTIME_H
+#define TP_RUNTIME_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define TP_EXPORT __attribute__((visibility("default")))
+#define TP_OPTIONAL __attribute__((unused))
+#define TP_ALIGNMENT 64
+#define TP_MAX_THREADS 1024
+#define TP_TRY(call)                 \
+    do {                             \
+        int tp_status_ = (call);     \
+        if (tp_status_)              \
+            return tp_status_;       \
+    } while (0)
+
+typedef TP_API(model) tp_model;
+typedef TP_API(options) tp_options;
+
+enum tp_fault { TP_INDEX_FAULT = 1, TP_DIVISION_FAULT = 2 };
+
+/* Does one of `parts` shares of a kernel's work, and sets `*status` on a fault. */
+typedef void (*tp_kernel)(void *const *tensors, const int64_t *sizes, void *scratch,
+                          int32_t *status, int64_t part, int64_t parts);
+
+/* A run-time dimension. The given axis of the given input is `scale * value + shift`. */
+typedef struct {
+    const char *name;
+    int64_t low, high;
+    int32_t input, axis;
+    int64_t scale, shift;
+} tp_symbol;
+
+/* One call of an entry. */
+typedef struct {
+    tp_model *model;
+    const char *entry;
+    int32_t calls_done;
+    int32_t level; /* which compilation of the kernels this CPU runs */
+    const char *weights;
+    void *io[TP_MAX_TENSORS];
+    char *slots[TP_MAX_SLOTS];
+    int64_t d[TP_MAX_SYMBOLS];
+} tp_run;
+
+typedef struct {
+    tvmpack_signature signature;
+    int32_t looseness; /* among variants that fit, the lowest is the most specific */
+    int32_t symbol_count;
+    const tp_symbol *symbols;
+    int32_t slot_count;
+    /* Writes every axis of every tensor, and returns the requirement that is broken, if any. */
+    const char *(*shapes)(const int64_t *d, int64_t *axes);
+    /* Writes the slots' sizes, and returns the scratch that a thread needs; all in bytes. */
+    int64_t (*plan)(const int64_t *d, int64_t *slots);
+    int (*run)(tp_run *run);
+} tp_entry;
+
+typedef struct {
+    const char *params_file;
+    const char *fingerprint; /* the name of the params' first tensor */
+    uint64_t params_size;
+    uint64_t checksum[2];
+    int32_t entry_count;
+    const tp_entry *entries;
+    int32_t level_count;
+    const char *const *levels; /* each one's CPU features, separated by spaces */
+} tp_library_info;
+
+/* One node of a graph JSON, as the classic executor calls it. */
+typedef struct {
+    const char *name;
+    int32_t count;
+    const int64_t *bytes;
+    int64_t scratch;
+    int (*run)(tp_run *run);
+} tp_node;
+
+static const tp_library_info tp_library;
+
+/* Sizes stop growing here, so that an absurd one is refused and never wraps around. */
+#define TP_HUGE ((int64_t)1 << 52)
+
+TP_OPTIONAL static int64_t tp_mul(int64_t a, int64_t b) {
+    int64_t product;
+    return __builtin_mul_overflow(a, b, &product) || product > TP_HUGE ? TP_HUGE : product;
+}
+TP_OPTIONAL static int64_t tp_min(int64_t a, int64_t b) { return a < b ? a : b; }
+TP_OPTIONAL static int64_t tp_max(int64_t a, int64_t b) { return a > b ? a : b; }
+TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
+    return b < 1 ? a : a / b - (a % b < 0);
+}
+
+TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
+                                 void *const *tensors, const int64_t *sizes, int64_t work);
+static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
+static int tp_ffi_call(const char *name, const void *args, int32_t count);
+TP_OPTIONAL static int tp_classic_call(const tp_node *node, const void *args, const int *codes,
+                                       int count);
+#if TP_FOREIGN
+typedef int (*tp_packed)(void *handle, void *args, int32_t count, void *result);
+static int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,
+                             int32_t count);
+#endif
+
+#endif

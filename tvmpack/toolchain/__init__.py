@@ -1,0 +1,5 @@
+"""C toolchains: the bundled one and users' own."""
+
+from tvmpack.toolchain.linker import Linker
+
+__all__ = ["Linker"]

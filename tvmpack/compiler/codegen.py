@@ -61,7 +61,7 @@ def _compile_own(functions: dict[str, Any], level: Level) -> Any:
     target = Target({**level.config, "cl-opt": _LLVM_OPTIONS})
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
-    return tvm.get_global_func("target.build.llvm")(tirx.transform.LowerIntrin()(module), target)
+    return tvm.get_global_func("target.build.llvm")(module, target)
 
 
 def _compile_foreign(name: str, symbol: str, function: Any, level: Level) -> Any:

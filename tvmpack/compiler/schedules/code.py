@@ -79,8 +79,8 @@ class Cell:
         code.prologue.append(tirx.AllocBuffer(self._buffer))
 
     def get(self) -> Value:
-        value = self._code.let(tirx.BufferLoad(self._buffer, [0]))
-        return _from_stored(value, self._dtype)
+        """Reads the cell where the result is used, so use that before the next `set`."""
+        return _from_stored(tirx.BufferLoad(self._buffer, [0]), self._dtype)
 
     def set(self, value: Value) -> None:
         stored = _to_stored(widen(value, self._lanes))
@@ -90,7 +90,12 @@ class Cell:
 def _to_stored(value: Value) -> Value:
     if dtype_of(value) != "bool":
         return value
-    return tirx.Cast(type_name("uint8", lanes_of(value)), value)
+    return tirx.Select(value, *(number(bit, "uint8", lanes_of(value)) for bit in (1, 0)))
+
+
+def same(a: Value, b: Value) -> Value:
+    """`a == b`. TVM would compare booleans as floats."""
+    return tirx.EQ(_to_stored(a), _to_stored(b))
 
 
 def _from_stored(value: Value, dtype: str) -> Value:
@@ -105,6 +110,7 @@ class Code:
         self._blocks: list[list[Any]] = [[]]
         self._variables: dict[Atom, Value] = {}
         self._serials = itertools.count()
+        self._settled: dict[int, Value] = {}
         self._scratch = tirx.Var("scratch", ir.PointerType(ir.PrimType("uint8"), "global"))
 
     def pointer_param(self, name: str, dtype: str) -> Memory:
@@ -142,11 +148,15 @@ class Code:
         self._blocks[-1].append(statement)
 
     def let(self, value: Value) -> Value:
-        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
+        """`value`, computed here once.
+
+        Not a `Bind`: TVM's analyser substitutes those into each other, in exponential time.
+        """
+        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or id(value) in self._settled:
             return value
-        variable = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(variable, value))
-        return variable
+        result = self.cell(value).get()
+        self._settled[id(result)] = result
+        return result
 
     def cell(self, initial: Value) -> Cell:
         cell = Cell(self, dtype_of(initial), lanes_of(initial))
@@ -181,7 +191,9 @@ class Code:
             return self._variables[atom]
         dividend, divisor = self.index(atom.operands[0]), self.index(dims.maximum(atom.operands[1], 1))
         if not dims.at_most(0, atom.operands[0]):
-            return tirx.FloorDiv(dividend, divisor)
+            dividend, divisor = self.let(dividend), self.let(divisor)
+            rounded_up = tirx.LT(tirx.Mod(dividend, divisor), self.index(0))
+            return tirx.Sub(tirx.Div(dividend, divisor), tirx.Select(rounded_up, *map(self.index, (1, 0))))
         return tirx.Cast("int64", tirx.Div(*(tirx.Cast("uint64", x) for x in (dividend, divisor))))
 
     def less(self, a: Dim, b: Dim) -> Condition:

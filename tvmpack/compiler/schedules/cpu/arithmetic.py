@@ -13,6 +13,7 @@ from tvmpack.compiler.schedules.code import (
     intrinsic,
     lanes_of,
     number,
+    same,
     type_name,
 )
 from tvmpack.compiler.schedules.cpu.vector_math import FLOAT32_FUNCTIONS
@@ -22,11 +23,11 @@ _NODES = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
-    "eq": tirx.EQ,
+    "eq": same,
     "lt": tirx.LT,
     "le": tirx.LE,
     "select": tirx.Select,
-    "ne": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # true for NaN, unlike TIR's own
+    "ne": lambda a, b: tirx.Not(same(a, b)),  # true for NaN, unlike TIR's own
 }
 _LOGICAL = {
     "and": tirx.And,
@@ -34,7 +35,7 @@ _LOGICAL = {
     "or": tirx.Or,
     "max": tirx.Or,
     "not": tirx.Not,
-    "xor": tirx.NE,
+    "xor": _NODES["ne"],
 }
 _INTEGER = {
     "and": tirx.BitwiseAnd,

@@ -19,6 +19,7 @@ from tvmpack.compiler.schedules.code import (
     Value,
     all_of,
     number,
+    same,
     widen,
 )
 from tvmpack.compiler.schedules.cpu import arithmetic
@@ -198,7 +199,7 @@ class Scope:
         first, last = (self._lane(i).dim(condition.indices[0]) for i in (0, self.lanes - 1))
         return all_of(
             [
-                tirx.EQ(*(_as_value(self.code.less(end, edge)) for end in (first, last)))
+                same(*(_as_value(self.code.less(end, edge)) for end in (first, last)))
                 for edge in (0, condition.indices[1])
             ]
         )

@@ -15,7 +15,9 @@ def resnet50() -> Path:
     def network() -> Any:
         from transformers import ResNetForImageClassification
 
-        return ResNetForImageClassification.from_pretrained("microsoft/resnet-50", return_dict=False)
+        return ResNetForImageClassification.from_pretrained(
+            "microsoft/resnet-50", return_dict=False
+        )
 
     return _exported("resnet50", network)
 

@@ -31,7 +31,9 @@ def build_all(
     bundles, failures = {}, {}
     with ThreadPoolExecutor(parallel or os.cpu_count()) as pool:
         futures = {
-            job.target_name: pool.submit(build_job, job, partial(progress, job.target_name), use_cache)
+            job.target_name: pool.submit(
+                build_job, job, partial(progress, job.target_name), use_cache
+            )
             for job in jobs
         }
         try:
@@ -94,6 +96,8 @@ def _write_bundle(
     (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
     main = linker.work / "library.c"
     main.write_text(source.source_text(program, layout, job.files.params), "utf-8")
-    needed = linker.link(main, objects, source.exported_symbols(program), folder / job.files.library)
+    needed = linker.link(
+        main, objects, source.exported_symbols(program), folder / job.files.library
+    )
     text = manifest.manifest_text(job, program, folder, linker.version(), needed)
     (folder / bundle.MANIFEST).write_text(text, "utf-8")

@@ -18,7 +18,14 @@ from tvmpack.errors import BundleError, InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_FIELDS = {"name": str, "library": str, "params": str, "target": dict, "entries": dict, "files": dict}
+_FIELDS = {
+    "name": str,
+    "library": str,
+    "params": str,
+    "target": dict,
+    "entries": dict,
+    "files": dict,
+}
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
@@ -43,7 +50,9 @@ class Bundle:
             manifest = json.loads((path / MANIFEST).read_bytes())
         except OSError as error:
             inner = sorted(str(found.parent) for found in path.glob(f"*/{MANIFEST}"))
-            remedy = f"Did you mean {' or '.join(inner)}?" if inner else 'Run "tvmpack build" first.'
+            remedy = (
+                f"Did you mean {' or '.join(inner)}?" if inner else 'Run "tvmpack build" first.'
+            )
             message = f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror})"
             raise BundleError(message, remedy=remedy) from None
         except (ValueError, RecursionError):

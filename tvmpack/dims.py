@@ -32,6 +32,10 @@ class Atom:
     def __repr__(self) -> str:
         return self.key
 
+    def __getstate__(self) -> dict[str, object]:
+        # A leaf is in its own set of leaves, and could not be hashed while it is being unpickled.
+        return {name: value for name, value in vars(self).items() if name != "leaves"}
+
     def rebuild(self, operands: list[Dim]) -> Dim:
         return self.dim
 

@@ -62,7 +62,9 @@ class Borrowed:
         if isinstance(tensor, np.generic):
             tensor = np.asarray(tensor)
         if not hasattr(tensor, "__dlpack__"):
-            raise TypeError(f"it is a {type(tensor).__name__}, not a NumPy, PyTorch or DLPack tensor")
+            raise TypeError(
+                f"it is a {type(tensor).__name__}, not a NumPy, PyTorch or DLPack tensor"
+            )
         if getattr(tensor, "requires_grad", False) and not for_writing:
             tensor = tensor.detach()
         if isinstance(tensor, np.ndarray) and not for_writing and not _is_exportable(tensor):

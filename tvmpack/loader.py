@@ -82,7 +82,9 @@ class _Api:
         self.run = function("run", c_int32, c_void_p, c_char_p, c_void_p, c_int32)
         self.signature = function("signature", c_void_p, c_int32)
         self.resolve = function("resolve", c_int32, c_char_p, c_void_p, c_int32, c_void_p)
-        self.output_shape = function("output_shape", c_int32, c_char_p, c_void_p, c_int32, c_int32, c_void_p)
+        self.output_shape = function(
+            "output_shape", c_int32, c_char_p, c_void_p, c_int32, c_int32, c_void_p
+        )
         self.threads = function("threads", c_int32, c_void_p)
         self.arena_size = function("arena_size", c_size_t, c_void_p)
         self.set_trace = function("set_trace", None, c_void_p, c_void_p, c_void_p)
@@ -98,7 +100,10 @@ _loaded: dict[Path, list[tuple[int, int]]] = {}
 
 
 def _open_library(bundle: Bundle) -> ctypes.CDLL:
-    path, triple = bundle.path / bundle.manifest["library"], str(bundle.manifest["target"].get("triple"))
+    path, triple = (
+        bundle.path / bundle.manifest["library"],
+        str(bundle.manifest["target"].get("triple")),
+    )
     if not triple.startswith(f"{Triple.host().architecture}-"):
         message = f"{bundle.path} is for {triple}, but this machine is {Triple.host()}"
         raise BundleError(message, remedy="Run it on such a machine, or build for this one.")
@@ -131,7 +136,10 @@ def _signature_at(address: int) -> Signature:
         TensorInfo(
             info.name.decode(),
             info.dtype.name,
-            tuple(info.sizes[a].decode() if info.shape[a] < 0 else info.shape[a] for a in range(info.ndim)),
+            tuple(
+                info.sizes[a].decode() if info.shape[a] < 0 else info.shape[a]
+                for a in range(info.ndim)
+            ),
         )
         for info in raw.tensors[: raw.input_count + raw.output_count]
     )
@@ -226,7 +234,7 @@ class Function:
     """An entry, or a function that calls the variant that fits."""
 
     def __init__(self, library: Library, name: str, variants: Sequence[Signature]) -> None:
-        self._library, self.name, self._variants = library, name, variants
+        self._library, self.name, self.variants = library, name, variants
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """Inputs go by position, by name, or as one mapping. Several outputs come as a tuple."""
@@ -238,7 +246,9 @@ class Function:
         name = signature.name.encode()
         if out is None:
             torch = _torch_among(inputs)
-            outputs = [self._allocate(signature, i, pointers) for i in range(len(signature.outputs))]
+            outputs = [
+                self._allocate(signature, i, pointers) for i in range(len(signature.outputs))
+            ]
         else:
             torch, outputs = None, list(out) if isinstance(out, tuple | list) else [out]
         borrowed += [self._borrow("output", i, tensor) for i, tensor in enumerate(outputs)]
@@ -262,7 +272,7 @@ class Function:
             args, named = (), {**args[0], **named}
         if not named:
             return list(args)
-        orders = [[tensor.name for tensor in v.inputs] for v in self._variants]
+        orders = [[tensor.name for tensor in v.inputs] for v in self.variants]
         names = max(orders, key=lambda order: set(order[len(args) :]) == set(named))
         for name in named:
             if name not in names:
@@ -280,7 +290,7 @@ class Function:
             if borrowed.read_only and side == "output":
                 raise BufferError("it is read-only")
         except (TypeError, BufferError, RuntimeError) as error:
-            infos = getattr(self._variants[0], f"{side}s")
+            infos = getattr(self.variants[0], f"{side}s")
             label = f'"{infos[position].name}"' if position < len(infos) else position
             raise ArgumentError(f"{self.name}: {side} {label} cannot be used: {error}") from None
         return borrowed

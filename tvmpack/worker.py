@@ -67,8 +67,14 @@ def stop_all() -> None:
 
 
 def _crash(status: int, step: str, printed: str) -> CompileError:
-    cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit code {status}"
-    remedy = "If your own Python builds TIR, check that first; else please report it with the model."
+    cause = (
+        f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit code {status}"
+    )
+    remedy = (
+        "If your own Python builds TIR, check that first; else please report it with the model."
+    )
     if status == -signal.SIGKILL:
         remedy = "The system may have run out of memory. Try -j 1, or a machine with more."
-    return CompileError(f"the compiler crashed ({cause}) while {step}", remedy=remedy, trace=printed)
+    return CompileError(
+        f"the compiler crashed ({cause}) while {step}", remedy=remedy, trace=printed
+    )

@@ -47,7 +47,9 @@ class ProgramBuilder:
     def add_entry(self, spec: EntrySpec, graph: Graph) -> None:
         slot_of, slots = plan_memory(graph)
         tensors = {
-            buffer: Tensor(buffer.name, buffer.dtype, buffer.in_memory_order(buffer.shape), "arena", slot)
+            buffer: Tensor(
+                buffer.name, buffer.dtype, buffer.in_memory_order(buffer.shape), "arena", slot
+            )
             for buffer, slot in slot_of.items()
         }
         for i, buffer in enumerate(graph.inputs):
@@ -81,7 +83,9 @@ class ProgramBuilder:
         if isinstance(step, Foreign):
             number = self._foreign_kernel(step)
             tensors = tuple(map(place, [*step.reads, *step.writes]))
-            return Call(number, f"{position}_{self._kernels[number].name}", nodes, tensors, (), 0, 0)
+            return Call(
+                number, f"{position}_{self._kernels[number].name}", nodes, tensors, (), 0, 0
+            )
         number, reads, sizes, scratch = self._own_kernel(step)
         tensors = tuple(map(place, [*reads, step.out]))
         name = f"{position}_{self._kernels[number].name}"
@@ -124,7 +128,9 @@ class ProgramBuilder:
     def _weight(self, buffer: Buffer) -> Tensor:
         assert buffer.data is not None
         # The params format changed its code for bool, so neither spelling loads everywhere.
-        data = np.asarray(buffer.data, "uint8" if buffer.dtype == "bool" else buffer.dtype, order="C")
+        data = np.asarray(
+            buffer.data, "uint8" if buffer.dtype == "bool" else buffer.dtype, order="C"
+        )
         digest = hashlib.sha256(data.reshape(-1).view("uint8").data).hexdigest()
         number = len(self._weights)
         label = re.sub(r"[^\w.]+", "_", buffer.name, flags=re.ASCII)[-60:]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
 from tvm.target import Target, list_tags
 
 from tvmpack.compiler.codegen import compile_kernels
@@ -44,9 +43,7 @@ def check_job(job: Job, report: Report) -> None:
         import_entry(spec)
 
 
-def run_unoptimised(
-    spec: EntrySpec, cases: Sequence[Sequence[NDArray[Any]]], report: Report
-) -> list[list[NDArray[Any]]]:
+def run_unoptimised(spec: EntrySpec, cases: Any, report: Report) -> Any:
     """A Python function's outputs for each case, from TVM's own default pipeline."""
     from tvmpack.compiler.frontends.python.reference import run_reference
 

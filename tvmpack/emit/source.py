@@ -72,7 +72,9 @@ class _Writer:
             yield from (f"int {name}(void *, void *, int32_t, void *);" for name in names)
             yield f"static const tp_packed tp_kernel{number}[] = {{{', '.join(names)}}};"
             return
-        types = [f"{DTYPES[dtype].c_type} *" for dtype in kernel.dtypes] + ["int64_t"] * kernel.sizes
+        types = [f"{DTYPES[dtype].c_type} *" for dtype in kernel.dtypes] + [
+            "int64_t"
+        ] * kernel.sizes
         args = [f"t[{i}]" for i in range(len(kernel.dtypes))]
         args += [f"sizes[{i}]" for i in range(kernel.sizes)]
         names = [f"tp_kernel{number}_{level}" for level in levels]

@@ -66,7 +66,9 @@ class Document:
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
         if len(content) > MAX_BYTES:
-            raise InputError(f"{self.path} is larger than the {MAX_BYTES >> 20} MB allowed a recipe")
+            raise InputError(
+                f"{self.path} is larger than the {MAX_BYTES >> 20} MB allowed a recipe"
+            )
         encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
         try:
             text = content.decode(encoding)
@@ -78,7 +80,9 @@ class Document:
             raise InputError(f"{self.path} is not UTF-8 text", remedy="Save it as UTF-8.")
         # Editors and web pages leave these where spaces were typed.
         text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
-        return re.sub(r"(?m)^[ \xa0]+|[ \t\xa0]+$|(?<=:)[ \t\xa0]+", lambda m: " " * len(m[0]), text)
+        return re.sub(
+            r"(?m)^[ \xa0]+|[ \t\xa0]+$|(?<=:)[ \t\xa0]+", lambda m: " " * len(m[0]), text
+        )
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         mark = error.problem_mark or error.context_mark
@@ -96,7 +100,9 @@ class Document:
         self._values += 1
         if self._values > MAX_VALUES or len(key) > MAX_DEPTH:
             limits = f"{MAX_VALUES} values or {MAX_DEPTH} levels"
-            raise self.error(key, f"the recipe has more than {limits}, once its aliases are expanded")
+            raise self.error(
+                key, f"the recipe has more than {limits}, once its aliases are expanded"
+            )
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self.error(key, f'the YAML tag "{node.tag}" has no meaning in a recipe')
         if isinstance(node, yaml.MappingNode):
@@ -109,7 +115,11 @@ class Document:
 
     def _mapping(self, node: yaml.Node, key: Key, merges: int) -> dict[str, Any]:
         self._values += 1
-        if not isinstance(node, yaml.MappingNode) or merges > MAX_DEPTH or self._values > MAX_VALUES:
+        if (
+            not isinstance(node, yaml.MappingNode)
+            or merges > MAX_DEPTH
+            or self._values > MAX_VALUES
+        ):
             raise self.error(key, '"<<" must name mappings, and not without end')
         result: dict[str, Any] = {}
         own: dict[str, tuple[int, yaml.Node]] = {}
@@ -119,11 +129,15 @@ class Document:
                 remedy = "Put quotes around a value that starts with a brace."
                 raise InputError("a key must be a plain name", where=where, remedy=remedy)
             if name.tag.endswith(":merge"):
-                for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                for base in (
+                    reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]
+                ):
                     result.update(self._mapping(base, key, merges + 1))
             elif name.value in own:
                 remedy = f"It is on line {own[name.value][0] + 1} too. Remove or rename one."
-                raise InputError(f'the key "{name.value}" is given twice', where=where, remedy=remedy)
+                raise InputError(
+                    f'the key "{name.value}" is given twice', where=where, remedy=remedy
+                )
             else:
                 own[name.value] = (name.start_mark.line, value)
         for name, (line, value) in own.items():

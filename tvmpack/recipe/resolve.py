@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import InputError, suggest
-from tvmpack.job import EntrySpec, Files, HubSource, Job, OnnxSource, PythonSource, Source, Toolchain
+from tvmpack.job import (
+    EntrySpec,
+    Files,
+    HubSource,
+    Job,
+    OnnxSource,
+    PythonSource,
+    Source,
+    Toolchain,
+)
 from tvmpack.recipe import schema
 from tvmpack.recipe.document import Document, Key
 from tvmpack.recipe.targets import parse_target
@@ -88,7 +97,9 @@ class _Resolver:
         name = recipe.name or default_name(self.document.path.stem)
         self._check_identifier(("name",), name)
         if name == "tp" or name.startswith(("tp_", "_")):
-            raise self.document.error(("name",), f'the name "{name}" is reserved', "Choose another.")
+            raise self.document.error(
+                ("name",), f'the name "{name}" is reserved', "Choose another."
+            )
         for wanted in only:
             if wanted not in recipe.targets:
                 remedy = suggest(wanted, recipe.targets, "targets")
@@ -129,12 +140,16 @@ class _Resolver:
             key: Key = ("functions", function_name)
             self._check_identifier(key, function_name)
             if not function.variants:
-                entries.append(self._entry(function_name, function_name, [(key, function)], precision))
+                entries.append(
+                    self._entry(function_name, function_name, [(key, function)], precision)
+                )
             for name, variant in function.variants.items():
                 own: Key = (*key, "variants", name)
                 self._check_identifier(own, name)
                 if name in keys:
-                    remedy = f"Rename one of them. The other is at {self.document.where(keys[name])}"
+                    remedy = (
+                        f"Rename one of them. The other is at {self.document.where(keys[name])}"
+                    )
                     raise self.document.error(own, f'the entry "{name}" is defined twice', remedy)
                 keys[name] = own
                 layers = [(key, function), (own, variant)]
@@ -155,7 +170,9 @@ class _Resolver:
                     places[f"{section}.{item}"] = self.document.where((*key, section, item))
         key, layer = next(((k, v) for k, v in layers[::-1] if v.model or v.python), layers[-1])
         if bool(layer.model) == bool(layer.python):
-            raise self.document.error(key, f'"{name}" needs either "model" or "python", and not both')
+            raise self.document.error(
+                key, f'"{name}" needs either "model" or "python", and not both'
+            )
         key = (*key, "model" if layer.model else "python")
         places["source"] = self.document.where(key)
         revision = next((v.revision for _, v in layers[::-1] if v.revision), None)
@@ -168,7 +185,9 @@ class _Resolver:
         self, key: Key, layer: schema.Variant, revision: str | None, args: dict[str, Any]
     ) -> Source:
         if layer.model and args:
-            raise self.document.error(key, '"args" belongs to "python", not to a model', 'Try "dims".')
+            raise self.document.error(
+                key, '"args" belongs to "python", not to a model', 'Try "dims".'
+            )
         if layer.model and layer.model.startswith("hf:"):
             try:
                 return parse_hub(layer.model, revision)
@@ -212,8 +231,12 @@ class _Resolver:
         # An SDK's $CC is a command with flags.
         if len(command) == 1 and not os.path.exists(_path(self.folder, command[0])):
             command = shlex.split(command[0])
-        sysroot = _path(document.path.absolute().parent, values["sysroot"]) if values["sysroot"] else None
-        where = document.where((*at, "cc")) if document is self.document else self.document.where(key)
+        sysroot = (
+            _path(document.path.absolute().parent, values["sysroot"]) if values["sysroot"] else None
+        )
+        where = (
+            document.where((*at, "cc")) if document is self.document else self.document.where(key)
+        )
         flags = (tuple(values["cflags"]), tuple(values["ldflags"]))
         return Toolchain(name, tuple(map(os.path.expanduser, command)), sysroot, *flags, where)
 
@@ -224,7 +247,9 @@ class _Resolver:
             text = text.replace("{entry}", entry) if entry else text
             if not re.fullmatch(_FILE_NAME, text):
                 remedy = "Give a name without folders. It may use {name}, {target} and, for graph, {entry}."
-                raise self.document.error(("files", part), f'"{text}" is no plain file name', remedy)
+                raise self.document.error(
+                    ("files", part), f'"{text}" is no plain file name', remedy
+                )
             return text
 
         graphs = tuple((entry.name, file_name("graph", entry.name)) for entry in entries)

@@ -190,7 +190,9 @@ def validate(section: type[S], document: Document) -> S:
         raise document.error((*key, context["key"]), message, remedy)
     if error["type"] == "missing":
         example = "functions: {classify: {model: model.onnx}}"
-        remedy = f"Add it, as in {example if key == ('functions',) else 'target: llvm -mcpu=native'}."
+        remedy = (
+            f"Add it, as in {example if key == ('functions',) else 'target: llvm -mcpu=native'}."
+        )
         raise document.error(key, f'the key "{name}" is missing', remedy)
     if error["type"] == "literal_error":
         raise document.error(key, f"bad {name}: it must be {context['expected']}")

@@ -14,7 +14,17 @@ from tvmpack.triple import Triple
 
 _USED = ("mtriple", "mcpu", "mattr")
 # Hints for TVM's own schedules, which change nothing here.
-_IGNORED = ("kind", "keys", "device", "model", "num-cores", "tag", "host", "mfloat-abi", "opt-level")
+_IGNORED = (
+    "kind",
+    "keys",
+    "device",
+    "model",
+    "num-cores",
+    "tag",
+    "host",
+    "mfloat-abi",
+    "opt-level",
+)
 _GPU_KINDS = ("cuda", "opencl", "vulkan", "metal", "rocm", "nvptx", "webgpu")
 
 
@@ -58,7 +68,9 @@ def _options(target: Any, where: str) -> dict[str, Any]:
         except ValueError as reason:
             raise InputError(f"cannot read the target: {reason}", where=where) from None
     if not isinstance(target, dict):
-        raise InputError('a target must be text, such as "llvm -mcpu=native", or a mapping', where=where)
+        raise InputError(
+            'a target must be text, such as "llvm -mcpu=native", or a mapping', where=where
+        )
     kind = str(target.get("kind") or target.get("tag") or "")
     if "/" in kind:
         from tvmpack import worker
@@ -74,7 +86,9 @@ def _options(target: Any, where: str) -> dict[str, Any]:
     for name in target:
         if name not in _USED + _IGNORED:
             remedy = suggest(name, _USED, "options")
-            raise InputError(f'the target option "{name}" is not supported', where=where, remedy=remedy)
+            raise InputError(
+                f'the target option "{name}" is not supported', where=where, remedy=remedy
+            )
     return dict(target)
 
 

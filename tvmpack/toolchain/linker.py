@@ -71,8 +71,19 @@ class Linker:
         script.write_text("{\nglobal:\n" + "".join(f"{s};\n" for s in exports) + "local: *;\n};\n")
         page = _PAGE_SIZES[self.job.target.triple.architecture]
         compiled = self.work / "library.o"
-        flags = ["-std=c11", "-O2", "-fPIC", "-fwrapv", "-fvisibility=hidden", "-iquote", RUNTIME_FOLDER]
-        self._run("its C code did not compile", [*flags, *self.toolchain.cflags, "-c", source, "-o", compiled])
+        flags = [
+            "-std=c11",
+            "-O2",
+            "-fPIC",
+            "-fwrapv",
+            "-fvisibility=hidden",
+            "-iquote",
+            RUNTIME_FOLDER,
+        ]
+        self._run(
+            "its C code did not compile",
+            [*flags, *self.toolchain.cflags, "-c", source, "-o", compiled],
+        )
         linker_flags = [
             f"--version-script={script}",
             f"-soname={library.name}",

@@ -45,7 +45,9 @@ class Nest:
     def reads(self) -> Iterator[tuple[Expr, Dim, Axis | None]]:
         """Each load, with how often it runs and the axis that it is vectorised along."""
 
-        def visit(root: Expr, runs: Dim, axis: Axis | None) -> Iterator[tuple[Expr, Dim, Axis | None]]:
+        def visit(
+            root: Expr, runs: Dim, axis: Axis | None
+        ) -> Iterator[tuple[Expr, Dim, Axis | None]]:
             for part in ir.walk(root, stop=ir.LOOPS):
                 hoisted = ir.free_axes(part).issubset(self.loops)
                 times = ir.extent_of(self.prefix(part)) if hoisted else runs
@@ -138,7 +140,9 @@ def _split_once(nest: Nest) -> Nest | None:
         if isinstance(axis, Axis) and axis not in tabulated and axis.extent % size == 0:
             outer, inner = ir.new_axes([axis.extent // size, size])
             if outer.extent != 1 and (outer.dim * size + inner.dim) // size == outer.dim:
-                return _with_axes(nest, {axis: outer.dim * size + inner.dim}, {axis: [outer, inner]})
+                return _with_axes(
+                    nest, {axis: outer.dim * size + inner.dim}, {axis: [outer, inner]}
+                )
     return None
 
 

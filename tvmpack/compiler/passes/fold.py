@@ -51,7 +51,9 @@ def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
         first = parent.args[0] is top
         other = parent.args[first]
         per_channel = other.leaves and other.leaves.issubset(channels)
-        if not (per_channel and evaluate.is_constant(other) and (first or parent.op in ("add", "mul"))):
+        if not (
+            per_channel and evaluate.is_constant(other) and (first or parent.op in ("add", "mul"))
+        ):
             break
         top, shift = parent, ir.apply(parent.op, shift, other)
         if parent.op in ("mul", "div"):

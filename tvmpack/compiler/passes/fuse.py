@@ -124,7 +124,9 @@ def _schedulable(nest: Nest) -> bool:
     return level == frozenset(nest.loops[: len(level)])
 
 
-def _inlined(producer: Stage, user: Stage, element: Callable[[tuple[dims.Dim, ...]], Expr]) -> Stage:
+def _inlined(
+    producer: Stage, user: Stage, element: Callable[[tuple[dims.Dim, ...]], Expr]
+) -> Stage:
     def edit(_: Expr, expr: Expr) -> Expr:
         return element(expr.indices) if expr.op == "load" and expr.data is producer.out else expr
 

@@ -130,7 +130,11 @@ class Code:
         stored = "uint8" if dtype == "bool" else dtype
         # Callers' arrays are aligned to their elements only.
         buffer = tirx.decl_buffer(
-            (tirx.IntImm("int64", 2**62),), stored, name, data_alignment=itemsize(dtype), layout=None
+            (tirx.IntImm("int64", 2**62),),
+            stored,
+            name,
+            data_alignment=itemsize(dtype),
+            layout=None,
         )
         self.prologue.append(tirx.DeclBuffer(buffer, data=pointer))
         return Memory(buffer, dtype)
@@ -189,11 +193,16 @@ class Code:
             return (tirx.Min if atom.kind == "min" else tirx.Max)(*map(self.index, atom.operands))
         if not isinstance(atom, Quotient):
             return self._variables[atom]
-        dividend, divisor = self.index(atom.operands[0]), self.index(dims.maximum(atom.operands[1], 1))
+        dividend, divisor = (
+            self.index(atom.operands[0]),
+            self.index(dims.maximum(atom.operands[1], 1)),
+        )
         if not dims.at_most(0, atom.operands[0]):
             dividend, divisor = self.let(dividend), self.let(divisor)
             rounded_up = tirx.LT(tirx.Mod(dividend, divisor), self.index(0))
-            return tirx.Sub(tirx.Div(dividend, divisor), tirx.Select(rounded_up, *map(self.index, (1, 0))))
+            return tirx.Sub(
+                tirx.Div(dividend, divisor), tirx.Select(rounded_up, *map(self.index, (1, 0)))
+            )
         return tirx.Cast("int64", tirx.Div(*(tirx.Cast("uint64", x) for x in (dividend, divisor))))
 
     def less(self, a: Dim, b: Dim) -> Condition:
@@ -216,7 +225,9 @@ class Code:
 
     def prefetch(self, memory: Memory, offset: Dim, *, level: int, write: bool = False) -> None:
         """Ask for a line in the cache of that level. The address need not be valid."""
-        address = tirx.address_of(tirx.BufferLoad(memory.buffer, [self._address(memory, offset, 1)]))
+        address = tirx.address_of(
+            tirx.BufferLoad(memory.buffer, [self._address(memory, offset, 1)])
+        )
         flags = [tirx.IntImm("int32", flag) for flag in (int(write), 4 - level, 1)]
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *flags)))
 

@@ -115,7 +115,9 @@ def softmax(n: Node) -> Buffer:
     axes = [axis] if n.opset >= 13 else range(axis, rank)
     shifted = n.map(Expr.__sub__, x, _fold(n, "max", x, axes))
     if n.op == "LogSoftmax":
-        return n.map(lambda a, total: a - _log(total), shifted, _fold(n, "add", shifted, axes, _exp))
+        return n.map(
+            lambda a, total: a - _log(total), shifted, _fold(n, "add", shifted, axes, _exp)
+        )
     powers = n.map(_exp, shifted)
     return n.map(lambda a, total: a * (1 / total), powers, _fold(n, "add", powers, axes))
 

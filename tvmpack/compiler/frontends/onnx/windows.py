@@ -102,7 +102,9 @@ def conv(n: Node) -> Buffer:
         return ir.reduce(
             "add",
             weights.shape[1:],
-            lambda k: x[[i[0], first + k[0], *window.positions(i[2:], k[1:])]] * weights[[i[1], *k]],
+            lambda k: (
+                x[[i[0], first + k[0], *window.positions(i[2:], k[1:])]] * weights[[i[1], *k]]
+            ),
         )
 
     return _with_bias(n, n.compute([x.shape[0], filters, *counts], element))
@@ -118,7 +120,9 @@ def conv_transpose(n: Node) -> Buffer:
     depth, width, steps = channels // groups, weights.shape[1], window.strides
     sizes = _transposed_sizes(n, window)
     taps = list(map(dims.ceildiv, window.kernel, steps))
-    counts = [dims.ceildiv(s + b, step) for s, b, step in zip(sizes, window.before, steps, strict=True)]
+    counts = [
+        dims.ceildiv(s + b, step) for s, b, step in zip(sizes, window.before, steps, strict=True)
+    ]
     after = [count - size for count, size in zip(counts, window.sizes, strict=True)]
     zero = ir.const(0, weights.dtype)
     x = padded(n, n[0], [0, 0, *(tap - 1 for tap in taps)], [0, 0, *after], zero)
@@ -155,7 +159,9 @@ def conv_transpose(n: Node) -> Buffer:
 def _transposed_sizes(n: Node, window: _Window) -> list[Dim]:
     rank = len(window.kernel)
     extra, wanted = n.attr("output_padding") or [0] * rank, n.attr("output_shape")
-    expect(len(extra) == rank and len(wanted or extra) == rank, "its attributes do not fit its rank")
+    expect(
+        len(extra) == rank and len(wanted or extra) == rank, "its attributes do not fit its rank"
+    )
     sizes = []
     for axis, size in enumerate(window.sizes):
         full = (size - 1) * window.strides[axis] + window.spans[axis] + extra[axis]

@@ -47,11 +47,17 @@ class _Product:
         code, tile, loops = self.code, self.tile, tiles.depth_loops(self.product)
         strips = tiles.column_strips(code, tile, self.product.column.extent, 0, self.strips)
         for strip, vectors, columns in strips:
-            right = [self.packed.at(strip * self.strip_size + v * tile.lanes) for v in range(vectors)]
+            right = [
+                self.packed.at(strip * self.strip_size + v * tile.lanes) for v in range(vectors)
+            ]
 
-            def sums_for(row: Dim, height: int, right: list[Memory] = right) -> Iterator[list[list[Value]]]:
+            def sums_for(
+                row: Dim, height: int, right: list[Memory] = right
+            ) -> Iterator[list[list[Value]]]:
                 rows = left_rows(row, height)
-                yield tiles.values_of(tiles.multiply(code, rows, right, tile.width, tile.lanes, loops))
+                yield tiles.values_of(
+                    tiles.multiply(code, rows, right, tile.width, tile.lanes, loops)
+                )
 
             packed = tiles.Strip(right, tile.width, strip * tile.width, columns)
             self.epilogue.run(scope, split, number, packed, sums_for)
@@ -60,17 +66,29 @@ class _Product:
 def schedule_attention(frame: Frame, attention: Attention) -> None:
     code, scores, output = frame.code, attention.scores, attention.output
     queries, dtype = ir.extent_of(output.rows), output.reduction.dtype
-    shapes = [tiles.choose_tile(frame.machine, dtype, queries, p.column.extent) for p in (scores, output)]
+    shapes = [
+        tiles.choose_tile(frame.machine, dtype, queries, p.column.extent) for p in (scores, output)
+    ]
     height = min(shape.rows for shape in shapes)
     shapes = [replace(shape, rows=height) for shape in shapes]
 
     weights_table = output.left.args[0]
     # Rows are a cache line longer than they need be, or they would all share a set of the cache.
-    pitches = [dims.round_up(t.axes[0].extent, 16) + 16 for t in (attention.scores_table, weights_table)]
+    pitches = [
+        dims.round_up(t.axes[0].extent, 16) + 16 for t in (attention.scores_table, weights_table)
+    ]
     raw = code.scratch(attention.scores_table.dtype, height * pitches[0])
     weights = code.scratch(dtype, height * pitches[1])
-    first = _Product(frame, scores, attention.scores_table.args[0], shapes[0], lambda _, r: raw.at(r * pitches[0]))
-    second = _Product(frame, output, frame.nest.expr, shapes[1], tiles.output_rows(frame.output, frame.nest.loops))
+    first = _Product(
+        frame,
+        scores,
+        attention.scores_table.args[0],
+        shapes[0],
+        lambda _, r: raw.at(r * pitches[0]),
+    )
+    second = _Product(
+        frame, output, frame.nest.expr, shapes[1], tiles.output_rows(frame.output, frame.nest.loops)
+    )
 
     split = tiles.RowSplit(code, queries, height)
     heads = ir.extent_of(output.batch)
@@ -87,4 +105,9 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
                 row = scope.bind_flat(output.rows, top + r)
                 row.ready[attention.scores_table] = raw.at(r * pitches[0])
                 row.tabulate(weights_table, weights.at(r * pitches[1]))
-            second.multiply(scope, split, number, lambda _, count: [weights.at(r * pitches[1]) for r in range(count)])
+            second.multiply(
+                scope,
+                split,
+                number,
+                lambda _, count: [weights.at(r * pitches[1]) for r in range(count)],
+            )

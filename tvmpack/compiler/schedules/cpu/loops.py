@@ -31,7 +31,9 @@ def schedule_loops(frame: Frame) -> None:
     rest = nest.loops[len(shared) :]
 
     steps = sum(dims.estimate(ir.extent_of(e.axes)) for e in loop_nodes) or 1
-    piece = dims.estimate(dims.round_up(max(PIECE_WORK // steps, 1), 4 * frame.machine.lanes("int32")))
+    piece = dims.estimate(
+        dims.round_up(max(PIECE_WORK // steps, 1), 4 * frame.machine.lanes("int32"))
+    )
     cut = inner is not None and not per_row and not dims.at_most(inner.extent, piece)
     pieces = dims.ceildiv(nest.loops[-1].extent, piece) if cut else 1
 

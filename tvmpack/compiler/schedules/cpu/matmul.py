@@ -26,6 +26,7 @@ from tvmpack.dims import Dim
 from tvmpack.dtypes import itemsize
 
 import os, json
+
 TUNE = json.loads(os.environ.get("TUNE", "{}"))
 
 
@@ -73,7 +74,9 @@ class MatmulSchedule:
         self.strip_count = dims.ceildiv(product.column.extent, tile.width)
         destination = tiles.output_rows(frame.output, frame.nest.loops)
         self.epilogue = tiles.Epilogue(self.code, product, frame.nest.expr, tile, destination)
-        packed_strips = 0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
+        packed_strips = (
+            0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
+        )
         self.packed = self.code.scratch(dtype, packed_strips * self.depth * tile.width)
         partial_tiles = blocking.block_tiles if blocking.depth_block else 0
         self.partial = self.code.scratch(dtype, partial_tiles * tile.rows * tile.width)
@@ -85,7 +88,9 @@ class MatmulSchedule:
                 if not product.has_weights:
                     tiles.pack_strips(scope, product, self.tile, self.packed, start, stop)
                 for block in self._blocks(*tile_range, blocking.block_tiles, self.split.count):
-                    strips = tiles.column_strips(code, self.tile, product.column.extent, start, stop)
+                    strips = tiles.column_strips(
+                        code, self.tile, product.column.extent, start, stop
+                    )
                     for number, vectors, columns in strips:
                         strip = self._strip(scope, number, number - start, vectors, columns)
                         self._multiply_block(scope, strip, *block)
@@ -101,7 +106,9 @@ class MatmulSchedule:
         first = int(columns >= rows * TUNE.get("colfirst", 1) or not product.has_weights)
         pieces: list[Dim] = [1, 1]
         pieces[first] = code.name(dims.minimum(counts[first], wanted))
-        pieces[1 - first] = code.name(dims.minimum(counts[1 - first], dims.ceildiv(wanted, pieces[first])))
+        pieces[1 - first] = code.name(
+            dims.minimum(counts[1 - first], dims.ceildiv(wanted, pieces[first]))
+        )
         for cell in frame.share(batches * pieces[0] * pieces[1]):
             outer = code.name(cell // pieces[1 - first])
             batch = code.name(outer // pieces[first])
@@ -128,8 +135,12 @@ class MatmulSchedule:
         first = self.code.name(number * tile.width)
         if not product.has_weights:
             base = self.packed.at(self.code.name(in_group * self.depth * tile.width))
-            return Strip([base.at(v * tile.lanes) for v in range(vectors)], tile.width, first, columns)
-        at_start = scope.bind([*product.depth, product.column], [*[0] * len(product.depth), number * tile.width])
+            return Strip(
+                [base.at(v * tile.lanes) for v in range(vectors)], tile.width, first, columns
+            )
+        at_start = scope.bind(
+            [*product.depth, product.column], [*[0] * len(product.depth), number * tile.width]
+        )
         base = scope.memory(product.right).at(self.code.name(at_start.dim(product.right.offset)))
         places = [divmod(v * tile.lanes, PANEL) for v in range(vectors)]
         starts = [base.at(panel * self.depth * PANEL + lane) for panel, lane in places]
@@ -142,14 +153,22 @@ class MatmulSchedule:
         count = dims.maximum(dims.ceildiv(outer, step), 1) if step else 1
         for block in code.loop(0, count):
             first = block * step if step else 0
-            length = outer if not step else step if outer % step == 0 else code.name(dims.minimum(outer - first, step))
+            length = (
+                outer
+                if not step
+                else step
+                if outer % step == 0
+                else code.name(dims.minimum(outer - first, step))
+            )
             right = [vector.at(first * inner_depth * strip.step) for vector in strip.vectors]
             last = code.equal(block, count - 1)
             span = length * inner_depth * strip.step
             # The next chunk of weights is fetched from memory while this one is used, evenly.
             panels = max(tile.width // PANEL, 1)
             following = span + (panels - 1) * self.depth * PANEL * ((block + 1) // count)
-            pace = code.name(dims.minimum(dims.ceildiv(strip.step, stop - start), PANEL // tiles.UNROLL))
+            pace = code.name(
+                dims.minimum(dims.ceildiv(strip.step, stop - start), PANEL // tiles.UNROLL)
+            )
             for number in code.loop(start, stop):
                 ahead = code.name(following + (number - start) * length * inner_depth * pace)
                 partial = self.partial.at((number - start) * tile.rows * tile.width)
@@ -160,13 +179,20 @@ class MatmulSchedule:
                             code.prefetch(vector, ahead + depth * pace, level=2)
 
                 def sums_for(row: Dim, height: int) -> Iterator[list[list[Value]]]:
-                    rows = [r.at(first * left_step) for r in tiles.left_rows(scope, self.product, row, height)]
+                    rows = [
+                        r.at(first * left_step)
+                        for r in tiles.left_rows(scope, self.product, row, height)
+                    ]
                     loops = [(length, left_step), *inner]
-                    cells = tiles.multiply(code, rows, right, strip.step, tile.lanes, loops, prefetch)
+                    cells = tiles.multiply(
+                        code, rows, right, strip.step, tile.lanes, loops, prefetch
+                    )
                     flat = [cell for line in cells for cell in line]
                     for _ in code.when(code.less(0, block)):
                         for i, cell in enumerate(flat):
-                            cell.set(tirx.Add(cell.get(), code.load(partial, i * tile.lanes, tile.lanes)))
+                            cell.set(
+                                tirx.Add(cell.get(), code.load(partial, i * tile.lanes, tile.lanes))
+                            )
                     for final in code.branches(last):
                         if final:
                             yield tiles.values_of(cells)

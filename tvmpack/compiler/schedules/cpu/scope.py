@@ -48,7 +48,9 @@ class Scope:
     def bind(self, axes: Sequence[Axis], values: Sequence[Dim]) -> Scope:
         """A scope inside this one. What it computes is not seen from outside."""
         ready = {e: value for e, value in self.ready.items() if e.leaves.isdisjoint(axes)}
-        return replace(self, axes={**self.axes, **dict(zip(axes, values, strict=True))}, ready=ready)
+        return replace(
+            self, axes={**self.axes, **dict(zip(axes, values, strict=True))}, ready=ready
+        )
 
     def bind_flat(self, axes: Sequence[Axis], position: Dim) -> Scope:
         """Bind `axes` to their point with that running number."""
@@ -126,7 +128,9 @@ class Scope:
                     return self.code.load(self.memory(expr), self.dim(expr.offset), lanes)
                 return self._lane_by_lane(expr)
             case "index":
-                return self.code.index(self.dim(expr.indices[0])) if lanes == 1 else self._ramp(expr)
+                return (
+                    self.code.index(self.dim(expr.indices[0])) if lanes == 1 else self._ramp(expr)
+                )
             case "inside":
                 return _as_value(self._inside(expr)) if lanes == 1 else self._lane_by_lane(expr)
             case "guard":
@@ -170,7 +174,9 @@ class Scope:
                     if (step := dims.stride(position, axis)) is not None
                 }
                 end = self.dim(dims.substitute(position, ends))
-                conditions.append(self.code.less(end, extent) if rising else self.code.less(-1, end))
+                conditions.append(
+                    self.code.less(end, extent) if rising else self.code.less(-1, end)
+                )
         return all_of(conditions)
 
     def _guard(self, expr: Expr, lanes: int) -> Value:
@@ -204,7 +210,9 @@ class Scope:
             ]
         )
 
-    def vectors(self, axis: Axis, start: Dim, stop: Dim, dtype: str, unroll: int) -> Iterator[Scope]:
+    def vectors(
+        self, axis: Axis, start: Dim, stop: Dim, dtype: str, unroll: int
+    ) -> Iterator[Scope]:
         """Loop over part of `axis`, `unroll` registers at a time where they fit."""
         lanes = self.machine.lanes(dtype)
         for first, width in self.code.strips(start, stop, sorted({lanes * unroll, lanes})[::-1]):

@@ -48,7 +48,9 @@ def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
 
         tiles = math.ceil(row_count / tile.rows)
         full, edge = divmod(vector_count, tile.vectors)
-        return tiles * (full * step(row_count / tiles, tile.vectors) + step(row_count / tiles, edge))
+        return tiles * (
+            full * step(row_count / tiles, tile.vectors) + step(row_count / tiles, edge)
+        )
 
     candidates = []
     for vectors in range(1, 9):
@@ -116,7 +118,9 @@ def pack_strips(
     for strip, vectors, columns in column_strips(code, tile, product.column.extent, start, stop):
         for point in code.grid([axis.extent for axis in product.depth]):
             inner = scope.bind(product.depth, point)
-            row = packed.at(((strip - start) * depth + inner.dim(ir.position(product.depth))) * tile.width)
+            row = packed.at(
+                ((strip - start) * depth + inner.dim(ir.position(product.depth))) * tile.width
+            )
             if columns != vectors * tile.lanes:
                 code.store(row, 0, number(0, product.right.dtype, vectors * tile.lanes))
             for first, lanes in code.strips(0, columns, [tile.lanes]):
@@ -158,7 +162,9 @@ def multiply(
                 cell.set(multiply_add(left, column, cell.get()))
 
     for point in code.grid(extents[:-1]):
-        base = code.name(dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True)))
+        base = code.name(
+            dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True))
+        )
         done = code.name(ir.flatten([*point, 0], extents))
         unroll = length if isinstance(length, int) and length < 2 * UNROLL else UNROLL
         for first, count in code.strips(0, length, [unroll]):
@@ -190,7 +196,9 @@ class Epilogue:
         self._product, self._expr, self._tile, self._destination = product, expr, tile, destination
         self._spill = code.scratch(product.reduction.dtype, tile.rows * tile.width)
         parts = [e for e in ir.walk(expr, stop=ir.LOOPS) if product.column in e.leaves]
-        contiguous = all(dims.stride(e.offset, product.column) == 1 for e in parts if e.op == "load")
+        contiguous = all(
+            dims.stride(e.offset, product.column) == 1 for e in parts if e.op == "load"
+        )
         simple = {e.op for e in parts} <= {"reduce", "load", "add", "sub", "mul", "min", "max"}
         # A long epilogue is a loop over spilled sums: unrolled, it would outgrow the registers.
         self._unrolled = contiguous and simple and len(parts) <= 10
@@ -223,7 +231,9 @@ class Epilogue:
         for _ in code.when(spilled.get() if spilled else False):
             for r in code.loop(0, height):
                 row = scope.bind_flat(self._product.rows, first + r)
-                for column, count in code.strips(0, strip.columns, sorted({2 * lanes, lanes})[::-1]):
+                for column, count in code.strips(
+                    0, strip.columns, sorted({2 * lanes, lanes})[::-1]
+                ):
                     value = code.load(self._spill, r * self._tile.width + column, count)
                     self._finish(row, r, strip.first_column + column, count, value)
 

@@ -1,0 +1,3 @@
+from tvmpack.cli import main
+
+main()

@@ -1,0 +1,75 @@
+"""Measure an entry's latency, its memory, and the time of each of its kernels."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvmpack.loader import Library
+from tvmpack.samples import Arrays
+
+MIN_RUNS, MAX_RUNS = 5, 100_000
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: str
+    calls: int
+    total_ms: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    entry: str
+    inputs: dict[str, list[int]]
+    threads: int
+    runs: int
+    median_ms: float
+    min_ms: float
+    p90_ms: float
+    params_bytes: int
+    arena_bytes: int
+    kernels: list[KernelTime] | None  # the slowest first
+
+
+def measure(
+    library: Library, name: str, inputs: Arrays, seconds: float, profile: bool
+) -> Measurement:
+    entry = library[name].resolve(inputs).name
+    function = library[entry]
+    outputs = function(inputs)
+    times = sorted(_repeat(lambda: function(inputs, out=outputs), seconds))
+    kernels = None
+    if profile:
+        by_call: dict[int, list[float]] = {}
+        with library.tracing(lambda call, taken: by_call.setdefault(call, []).append(taken)):
+            _repeat(lambda: function(inputs, out=outputs), seconds)
+        by_kernel: dict[str, list[float]] = {}
+        for call, kernel in enumerate(library.bundle.manifest["entries"][entry]["calls"]):
+            by_kernel.setdefault(kernel, []).append(statistics.median(by_call[call]) * 1e3)
+        kernels = [KernelTime(kernel, len(each), sum(each)) for kernel, each in by_kernel.items()]
+        kernels.sort(key=lambda kernel: -kernel.total_ms)
+    return Measurement(
+        entry=entry,
+        inputs={name: list(array.shape) for name, array in inputs.items()},
+        threads=library.threads,
+        runs=len(times),
+        median_ms=statistics.median(times) * 1e3,
+        min_ms=times[0] * 1e3,
+        p90_ms=times[len(times) * 9 // 10] * 1e3,
+        params_bytes=(library.bundle.path / library.bundle.manifest["params"]).stat().st_size,
+        arena_bytes=library.arena_bytes,
+        kernels=kernels,
+    )
+
+
+def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < MIN_RUNS or (time.perf_counter() < deadline and len(times) < MAX_RUNS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times

@@ -1,0 +1,126 @@
+"""The commands that start from a bundle. They import late, so that --help is quick."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tvmpack.cli import output
+from tvmpack.cli.options import BundleFolder, Debug, Inputs, Json, Threads
+from tvmpack.errors import InputError
+
+# The size of an open dimension that bench is not told.
+DEFAULT_SIZE = 64
+
+
+def run(
+    bundle: BundleFolder,
+    entry: Annotated[str, Argument(help="An entry, or a function that has variants.")],
+    inputs: Inputs = None,
+    outputs: Annotated[Path | None, Option("--outputs", help="The .npz file to write.")] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Run an entry on the arrays of an .npz file."""
+    from tvmpack import samples
+    from tvmpack.loader import Library
+
+    arrays = {} if inputs is None else samples.read_arrays(inputs)
+    with Library(bundle, threads) as library:
+        signature = library[entry].resolve(arrays)
+        result = library[signature.name](arrays)
+    names = [info.name for info in signature.outputs]
+    results = dict(zip(names, result if isinstance(result, tuple) else [result], strict=True))
+    if outputs:
+        samples.write_arrays(outputs, results)
+    described = [
+        {"name": n, "dtype": a.dtype.name, "shape": list(a.shape)} for n, a in results.items()
+    ]
+    if as_json:
+        file = str(outputs.absolute()) if outputs else None
+        output.print_json({"entry": signature.name, "outputs": described, "file": file})
+    else:
+        rows = [(signature.name, *item.values()) for item in described]
+        output.print_table(["entry", "output", "type", "shape"], rows)
+
+
+def bench(
+    bundle: BundleFolder,
+    entry: Annotated[str | None, Argument(help="Default: every entry.")] = None,
+    inputs: Inputs = None,
+    dim: Annotated[list[str] | None, Option("--dim", help="NAME=SIZE; may be repeated.")] = None,
+    threads: Threads = None,
+    seconds: Annotated[float, Option("--seconds", min=0, help="For each entry.")] = 1.0,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel too.")] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Measure latency and memory, on given or made-up inputs."""
+    from tvmpack import samples
+    from tvmpack.bench import measure
+    from tvmpack.loader import Library
+
+    sizes = dict(map(_named_size, dim or []))
+    results = []
+    with Library(bundle, threads) as library:
+        if inputs and entry:
+            cases = {entry: samples.read_arrays(inputs)}
+        else:
+            names = [s.name for s in library[entry].variants] if entry else list(library.signatures)
+            samples.check_dimensions(library, names, sizes)
+            cases = {
+                name: samples.read_arrays(inputs)
+                if inputs
+                else samples.made_up_inputs(
+                    library, name, samples.dimension_values(library, name, DEFAULT_SIZE) | sizes
+                )
+                for name in names
+            }
+    for name, arrays in cases.items():
+        # A handle of its own, so that the arena's size is this entry's.
+        with Library(bundle, threads) as library:
+            results.append(measure(library, name, arrays, seconds, profile))
+    if as_json:
+        output.print_json({"entries": [asdict(result) for result in results]})
+        return
+    rows = [
+        (
+            r.entry,
+            output.shapes_text(r.inputs),
+            r.threads,
+            *(f"{ms:.3f}" for ms in (r.median_ms, r.min_ms, r.p90_ms)),
+            *map(output.size_text, (r.params_bytes, r.arena_bytes)),
+        )
+        for r in results
+    ]
+    headings = [
+        "entry",
+        "inputs",
+        ">threads",
+        ">median ms",
+        ">min ms",
+        ">p90 ms",
+        ">params",
+        ">arena",
+    ]
+    output.print_table(headings, rows)
+    for result in results:
+        if result.kernels:
+            total = sum(kernel.total_ms for kernel in result.kernels) or 1
+            times = [
+                (k.kernel, k.calls, f"{k.total_ms:.3f}", f"{k.total_ms / total:.1%}")
+                for k in result.kernels
+            ]
+            print()
+            output.print_table([f"kernel of {result.entry}", ">calls", ">ms", ">share"], times)
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise InputError(f'--dim takes NAME=SIZE, such as batch=8, not "{text}"')
+    return name, int(size)

@@ -1,0 +1,77 @@
+"""Results go to stdout; progress and messages go to stderr, plain when it is no terminal."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from tvmpack.errors import TvmpackError
+
+
+def printable(text: str) -> str:
+    """Names come from models, and must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def print_error(error: TvmpackError, debug: bool) -> None:
+    if debug:
+        note(error.trace or "".join(traceback.format_exception(error)))
+    note(f"error: {error}")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A heading that starts with ">" aligns its column to the right."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(
+            heading.lstrip(">"), justify="right" if ">" in heading else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    width = None if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def size_text(count: int) -> str:
+    if count < 1000:
+        return f"{count} B"
+    return f"{count / 1e3:.1f} kB" if count < 1e6 else f"{count / 1e6:.1f} MB"
+
+
+def shapes_text(shapes: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name}{shape}" for name, shape in shapes.items())
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, str], None]]:
+    """Gives a function that takes a target's name and its current step."""
+    if not sys.stderr.isatty():
+        yield lambda target, step: note(f"{target}: {step}")
+        return
+    columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        tasks: dict[str, TaskID] = {}
+
+        def update(target: str, step: str) -> None:
+            if target not in tasks:
+                tasks[target] = display.add_task("", total=1)
+            display.update(tasks[target], description=f"{target}: {step}", completed=step == "done")
+
+        yield update

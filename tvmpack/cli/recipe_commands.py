@@ -1,0 +1,187 @@
+"""The commands that start from a recipe. They import late, so that --help is quick."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tvmpack.cli import output
+from tvmpack.cli.options import Debug, Inputs, Json, Only, Out, Recipe
+
+
+def build(
+    recipe: Recipe,
+    only: Only = None,
+    out: Out = None,
+    jobs: Annotated[int | None, Option("-j", "--jobs", min=1, help="Targets at once.")] = None,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Neither read nor fill the cache.")
+    ] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Compile the recipe into one bundle for each target."""
+    from tvmpack.builder import build_all
+    from tvmpack.recipe import load_jobs
+
+    resolved = load_jobs(recipe, only or (), out)
+    with output.progress() as report:
+        bundles, failures = build_all(resolved, jobs, report, use_cache=not no_cache)
+    written = {
+        name: {f: f.stat().st_size for f in bundle.files} for name, bundle in bundles.items()
+    }
+    # A mistake in a model fails every target in the same way, and is worth saying once.
+    errors = list({str(error): error for error in failures.values()}.values())
+    if as_json:
+        targets = {
+            name: {
+                "bundle": str(bundles[name].path),
+                "files": [{"path": str(file), "bytes": size} for file, size in files.items()],
+            }
+            for name, files in written.items()
+        }
+        problem = {"error": errors[0].to_json(), "failed": list(failures)} if errors else {}
+        output.print_json({"targets": targets, **problem})
+    elif written:
+        rows = [
+            (name, _shortened(file), output.size_text(size))
+            for name, files in written.items()
+            for file, size in files.items()
+        ]
+        output.print_table(["target", "file", ">size"], rows)
+    for error in errors:
+        output.print_error(error, debug)
+    if errors:
+        if len(resolved) > 1:
+            output.note(f"not built: {', '.join(failures)}")
+        raise typer.Exit(errors[0].exit_code)
+
+
+def _shortened(path: Path) -> str:
+    return min(os.path.relpath(path), str(path), key=len)
+
+
+def init(
+    model: Annotated[str, Argument(help="An ONNX file, or hf://owner/repo/path.")],
+    path: Annotated[Path, Option("--output", "-o", help="The recipe to write.")] = Path(
+        "recipe.yaml"
+    ),
+    force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a working recipe for a model, with a portable target."""
+    from tvmpack.scaffold import write_recipe
+
+    text = write_recipe(model, path, force)
+    if as_json:
+        output.print_json({"recipe": str(path.absolute()), "text": text})
+    else:
+        print(output.printable(f"Wrote {path}. Next: tvmpack build {path}"))
+
+
+def check(recipe: Recipe, only: Only = None, as_json: Json = False, debug: Debug = False) -> None:
+    """Validate the recipe, its models and its toolchains, without compiling."""
+    from tvmpack.builder import check_job
+    from tvmpack.recipe import load_jobs
+
+    jobs = load_jobs(recipe, only or ())
+    for job in jobs:
+        check_job(job)
+    targets, entries = [job.target_name for job in jobs], [entry.name for entry in jobs[0].entries]
+    if as_json:
+        output.print_json({"ok": True, "targets": targets, "entries": entries})
+    else:
+        print(output.printable(f"{recipe} is fine: {', '.join(entries)} for {', '.join(targets)}"))
+
+
+def list_targets(
+    recipe: Recipe, only: Only = None, out: Out = None, as_json: Json = False, debug: Debug = False
+) -> None:
+    """Show the targets, the entries, and the files that a build would write."""
+    from tvmpack.recipe import load_jobs
+
+    jobs = load_jobs(recipe, only or (), out, need_sources=False)
+    entries = {entry.name: {"function": entry.function} for entry in jobs[0].entries}
+    if as_json:
+        targets = {
+            job.target_name: {
+                "triple": str(job.target.triple),
+                "bundle": str(job.out),
+                "files": [str(job.out / name) for name in job.files.all],
+            }
+            for job in jobs
+        }
+        output.print_json({"name": jobs[0].name, "entries": entries, "targets": targets})
+        return
+    output.print_table(
+        ["entry", "function"], [(name, e["function"]) for name, e in entries.items()]
+    )
+    print()
+    rows = [
+        (job.target_name, job.target.triple, _shortened(job.out / name))
+        for job in jobs
+        for name in job.files.all
+    ]
+    output.print_table(["target", "triple", "file"], rows)
+
+
+def verify(
+    recipe: Recipe,
+    only: Only = None,
+    out: Out = None,
+    inputs: Inputs = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Compare each bundle with an independent reference. Missing bundles are built first."""
+    from tvmpack import samples
+    from tvmpack.builder import build_job
+    from tvmpack.recipe import load_jobs
+    from tvmpack.verify import verify_job
+
+    given = None if inputs is None else samples.read_arrays(inputs)
+    results = []
+    with output.progress() as report:
+        for job in load_jobs(recipe, only or (), out):
+            if not job.out.exists():
+                build_job(job, functools.partial(report, job.target_name))
+            report(job.target_name, "comparing with the reference")
+            results += verify_job(job, given)
+    passed = all(result.passed for result in results)
+    if as_json:
+        output.print_json({"passed": passed, "comparisons": [asdict(result) for result in results]})
+    else:
+        rows = [
+            (
+                r.target,
+                r.entry,
+                r.output,
+                output.shapes_text(r.inputs),
+                "differs" if r.error is None else f"{r.error:.1e}",
+                r.reference,
+                "ok" if r.passed else f"FAILED (limit {r.tolerance:g})",
+            )
+            for r in results
+        ]
+        output.print_table(
+            ["target", "entry", "output", "inputs", ">error", "reference", "result"], rows
+        )
+    if not passed:
+        output.note(
+            'A bundle differs from its reference. If a source changed, run "tvmpack build".'
+        )
+        raise typer.Exit(1)
+
+
+def schema(as_json: Json = False, debug: Debug = False) -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    from tvmpack.recipe.schema import Recipe as Model
+
+    output.print_json(Model.model_json_schema())

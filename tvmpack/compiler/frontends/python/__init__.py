@@ -1,0 +1,1 @@
+"""The Python front end: TE, TIR and Relax, all by way of TIR."""

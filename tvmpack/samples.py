@@ -1,0 +1,102 @@
+"""Inputs for an entry: read from an .npz file, or made up."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmpack.dtypes import is_float
+from tvmpack.errors import InputError, suggest
+from tvmpack.loader import Library
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def read_arrays(path: Path) -> Arrays:
+    remedy = "Save the arrays by name, as in numpy.savez(path, x=array)."
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if not isinstance(loaded, Mapping):
+                raise InputError(f"{path} holds one array without a name", remedy=remedy)
+            return dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path} is not an .npz file of numbers", remedy=remedy) from None
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    """As numpy.savez, but for any names, and replacing the file whole or not at all."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_dimensions(library: Library, entries: Sequence[str], names: Iterable[str]) -> None:
+    known = [name for e in entries for name in library.bundle.manifest["entries"][e]["dims"]]
+    for name in names:
+        if name not in known:
+            remedy = suggest(name, dict.fromkeys(known), "open dimensions")
+            raise InputError(f'there is no open dimension "{name}"', remedy=remedy)
+
+
+def dimension_values(
+    library: Library, entry: str, wanted: int, *, spread: bool = False
+) -> dict[str, int]:
+    """A value for each open dimension, as near to `wanted` as its range allows."""
+    ranges = library.bundle.manifest["entries"][entry]["dims"]
+    values = {}
+    for position, (name, span) in enumerate(ranges.items()):
+        # Spread, unequal values show mixed-up axes; a small batch keeps large models quick.
+        near = 1 + spread if "batch" in name.lower() else wanted + spread * position
+        values[name] = min(max(near, span["min"]), span["max"])
+    return values
+
+
+def made_up_inputs(library: Library, entry: str, sizes: Mapping[str, int], seed: int = 0) -> Arrays:
+    random = np.random.default_rng(seed)
+    arrays: Arrays = {}
+    for info in library.signatures[entry].inputs:
+        shape = [size if isinstance(size, int) else _linear(size, sizes) for size in info.shape]
+        if "mask" in info.name.lower():
+            # Like a padded text: all but the end counts.
+            values = np.ones(shape)
+            if shape:
+                values[..., max(shape[-1] * 3 // 4, 1) :] = 0
+        elif is_float(info.dtype):
+            values = random.standard_normal(shape)
+        else:
+            # 0 and 1 are valid as token ids, as token types and as most other indices.
+            values = random.integers(0, 2, shape).astype(float)
+        arrays[info.name] = np.asarray(values, info.dtype)
+    return arrays
+
+
+def _linear(text: str, sizes: Mapping[str, int]) -> int:
+    """The value of an axis such as "n" or "2 * n + 1"."""
+    if text in sizes:
+        return sizes[text]
+    result = 0
+    for sign, term in re.findall(r"(^-?| [-+] )(.+?)(?= [-+] |$)", text):
+        factors = [int(f) if f.isdigit() else sizes.get(f) for f in term.split(" * ")]
+        if None in factors:
+            raise InputError(
+                f'cannot make up an input with the size "{text}"', remedy="Give --inputs."
+            )
+        result += int(np.prod(np.array(factors))) * (-1 if "-" in sign else 1)
+    return result

@@ -1,0 +1,71 @@
+"""Write a first recipe for a model."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from tvmpack import onnx_file
+from tvmpack.errors import InputError
+from tvmpack.job import HubSource, OnnxSource
+from tvmpack.recipe.resolve import default_name, parse_hub
+from tvmpack.triple import Triple
+
+# Named CPUs, not "native", so that the output does not depend on the machine that builds it.
+_PORTABLE_CPUS = {"x86_64": "x86-64-v2, x86-64-v3, x86-64-v4", "aarch64": "generic"}
+
+
+def write_recipe(model: str, path: Path, force: bool) -> str:
+    """Returns the recipe's text."""
+    source: OnnxSource | HubSource = OnnxSource(Path(model))
+    if model.startswith("hf:"):
+        try:
+            source = parse_hub(model)
+        except ValueError as reason:
+            raise InputError(str(reason)) from None
+    proto = onnx_file.read(onnx_file.locate(source), weights=False)
+    if isinstance(source, HubSource):
+        name, location = default_name(source.repo.partition("/")[2]), model
+    else:
+        name, location = default_name(source.path.stem), os.path.relpath(model, path.parent)
+
+    lines = [f"name: {name}", "", "functions:", "  predict:", f"    model: {_quoted(location)}"]
+    inputs = {v.name: onnx_file.declared_shape(v) for v in onnx_file.real_inputs(proto)}
+    if unknown := [input_name for input_name, shape in inputs.items() if shape is None]:
+        lines += ["    # The model gives no shape for these inputs. Write theirs:", "    inputs:"]
+        lines += [
+            f"      {_quoted(input_name)}: [{default_name(input_name)}_size]"
+            for input_name in unknown
+        ]
+    open_dims = dict.fromkeys(
+        size or f"{input_name}_dim{axis}"
+        for input_name, shape in inputs.items()
+        for axis, size in enumerate(shape or [])
+        if not isinstance(size, int)
+    )
+    if open_dims:
+        lines += ["    # These may have any size. A number fixes one, and a range bounds it:"]
+        lines += ["    # dims:", *(f"    #   {_quoted(dim)}: 1..64" for dim in open_dims)]
+    host = Triple.host()
+    lines += ["", "targets:", f"  {host.architecture}:"]
+    lines += [f"    target: llvm -mtriple={host.architecture}-linux-{host.abi}"]
+    lines += [f"    cpus: [{_PORTABLE_CPUS[host.architecture]}]"]
+    text = "\n".join(lines) + "\n"
+    try:
+        with path.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        remedy = "Choose another file with --output, or replace it with --force."
+        raise InputError(f"{path} already exists", remedy=remedy) from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return text
+
+
+def _quoted(text: str) -> str:
+    return (
+        text
+        if text.isidentifier() and text.isascii()
+        else json.dumps(text, ensure_ascii=not text.isprintable())
+    )

@@ -1,0 +1,149 @@
+"""Compare a bundle's results with an independent reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvmpack import samples, worker
+from tvmpack.errors import ArgumentError, BundleError, InputError
+from tvmpack.job import EntrySpec, Job, PythonSource
+from tvmpack.loader import Library
+from tvmpack.samples import Arrays
+
+# Relative to the reference's largest magnitude. Other types must match exactly.
+TOLERANCES = {"float32": 1e-4, "float64": 1e-10}
+# Open dimensions are tried near each of these.
+SIZES = (1, 7, 37)
+# For a model that refuses all of the above.
+LARGER_SIZES = (64, 128, 224, 256)
+
+Results = Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    target: str
+    entry: str
+    output: str
+    inputs: dict[str, list[int]]
+    reference: str
+    error: float | None  # None where shapes, infinities or NaN differ
+    tolerance: float
+    passed: bool
+
+
+def verify_job(job: Job, given: Arrays | None = None) -> list[Comparison]:
+    """Check the bundle that was built for `job`, on the given inputs or on made-up ones."""
+    comparisons: list[Comparison] = []
+    refusals = []
+    with Library(job.out) as library:
+        for spec in job.entries:
+            if spec.name not in library.signatures:
+                message = f'{job.out} has no entry "{spec.name}"'
+                raise BundleError(message, remedy='The recipe has changed: run "tvmpack build".')
+            try:
+                cases = list(_cases(library, spec.name, given))
+            except ArgumentError as error:
+                if given is None:
+                    error.remedy = "Made-up inputs do not suit this entry: give some with --inputs."
+                    raise
+                refusals.append(error.message)
+                continue
+            reference, expected = _reference(spec, cases)
+            infos = library.signatures[spec.name].outputs
+            for (inputs, ours), theirs in zip(cases, expected, strict=True):
+                shapes = {name: list(array.shape) for name, array in inputs.items()}
+                for info, actual, wanted in zip(infos, ours, theirs, strict=True):
+                    distance, limit = relative_error(actual, wanted), TOLERANCES.get(info.dtype, 0)
+                    finite = distance if math.isfinite(distance) else None
+                    row = (
+                        spec.name,
+                        info.name,
+                        shapes,
+                        reference,
+                        finite,
+                        limit,
+                        distance <= limit,
+                    )
+                    comparisons.append(Comparison(job.target_name, *row))
+    if not comparisons:
+        raise InputError("the given inputs fit no entry", detail="\n".join(refusals))
+    return comparisons
+
+
+def relative_error(actual: NDArray[Any], wanted: NDArray[Any]) -> float:
+    if actual.shape != wanted.shape or actual.dtype != wanted.dtype:
+        return math.inf
+    if np.array_equal(actual, wanted):
+        return 0.0
+    finite = np.isfinite(wanted)
+    if not np.array_equal(np.isfinite(actual), finite):
+        return math.inf
+    ours, theirs = actual[finite].astype("float64"), wanted[finite].astype("float64")
+    difference, scale = np.abs(ours - theirs).max(initial=0), np.abs(theirs).max(initial=0)
+    if difference == 0:
+        return 0.0 if wanted.dtype.kind == "f" else math.inf
+    return float(difference / scale) if scale else math.inf
+
+
+def _cases(library: Library, entry: str, given: Arrays | None) -> Iterator[tuple[Arrays, Results]]:
+    def run(inputs: Arrays) -> tuple[Arrays, Results]:
+        result = library[entry](inputs)
+        return inputs, result if isinstance(result, tuple) else [result]
+
+    if given is not None:
+        names = [info.name for info in library.signatures[entry].inputs]
+        if missing := [name for name in names if name not in given]:
+            raise ArgumentError(f'{entry}: the file has no array "{missing[0]}"')
+        yield run({name: given[name] for name in names})
+        return
+    tried, refusals = [], []
+    for wanted in (*SIZES, *LARGER_SIZES):
+        sizes = samples.dimension_values(library, entry, wanted, spread=wanted in SIZES[1:])
+        if sizes in tried or (wanted in LARGER_SIZES and len(tried) > len(refusals)):
+            continue
+        tried.append(sizes)
+        try:
+            yield run(samples.made_up_inputs(library, entry, sizes))
+        except ArgumentError as error:
+            refusals.append(error)
+    if len(refusals) == len(tried):
+        raise refusals[-1]
+
+
+def _reference(
+    spec: EntrySpec, cases: Sequence[tuple[Arrays, Results]]
+) -> tuple[str, list[Results]]:
+    if isinstance(spec.source, PythonSource):
+        plain = [(list(inputs.values()), outputs) for inputs, outputs in cases]
+        return "TVM, unscheduled", worker.call("run_unoptimised", spec, plain)
+    import onnxruntime
+
+    from tvmpack import onnx_file
+
+    where = spec.places.get("source", "")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    path = onnx_file.locate(spec.source, where)
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return "ONNX Runtime", [session.run(None, inputs) for inputs, _ in cases]
+    except Exception as error:  # its exceptions share no other base
+        refusal = str(error).strip()[:500]
+    from onnx.reference import ReferenceEvaluator
+
+    model = onnx_file.read(path, where)
+    try:
+        evaluator = ReferenceEvaluator(model)
+        runs = [evaluator.run(None, inputs) for inputs, _ in cases]
+    except Exception:
+        message = f'no reference can run the model of "{spec.name}"'
+        raise InputError(message, where=where, detail=f"ONNX Runtime says: {refusal}") from None
+    return "ONNX's reference", [[np.asarray(array) for array in run] for run in runs]

@@ -31,6 +31,10 @@ class Contraction:
         return self.reduction.axes
 
     @property
+    def packing(self) -> str:
+        return self.right.data.packing if self.right.op == "load" else ""
+
+    @property
     def has_weights(self) -> bool:
         """Whether the right-hand side is a constant, and so can be packed at build time."""
         if self.right.op != "load":
@@ -39,7 +43,7 @@ class Contraction:
         static = all(isinstance(leaf, Axis) for leaf in self.right.leaves) and not any(
             dims.leaves(axis.extent) for axis in (*self.batch, *self.depth, self.column)
         )
-        return bool(source.packing) or (source.data is not None and static)
+        return bool(self.packing) or (source.data is not None and static)
 
     def left_stride(self, axis: Axis) -> Dim:
         step = dims.stride(self.left.offset, axis)

@@ -21,4 +21,4 @@ def optimise(graph: Graph, opt_level: int) -> None:
         fuse_attention(graph)
     flatten_and_drop_copies(graph)
     fold_scales_into_weights(graph)
-    pack_weights(graph)
+    pack_weights(graph, use_winograd=opt_level >= 3)

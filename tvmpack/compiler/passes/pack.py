@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import dims
-from tvmpack.compiler.ir import evaluate
+from tvmpack.compiler.ir import evaluate, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.ir.expr import Expr
@@ -17,13 +17,13 @@ from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.passes.fold import is_tabulable, stored
 
 
-def pack_weights(graph: Graph) -> None:
+def pack_weights(graph: Graph, use_winograd: bool) -> None:
     for stage in graph.stages:
         nest = stage.nest
         product = nest.contraction
         packed = {}
         if product and product.has_weights and not product.right.data.packing:
-            packed[product.right] = _in_panels(product)
+            packed[product.right] = _in_panels(product, use_winograd)
         operands = ir.find(product.reduction, "load") if product else []
         for load, _, axis in nest.reads():
             if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
@@ -31,18 +31,24 @@ def pack_weights(graph: Graph) -> None:
         stage.expr = ir.replace(stage.expr, packed)
 
 
-def panels_of(matrices: NDArray[Any]) -> NDArray[Any]:
+def _panels_of(matrices: NDArray[Any]) -> NDArray[Any]:
     """[batch, depth, columns] as [batch, panel, depth, PANEL], padded with zeros."""
     batch, depth, columns = matrices.shape
     padded = np.pad(matrices, [(0, 0), (0, 0), (0, -columns % PANEL)])
     return np.ascontiguousarray(padded.reshape(batch, depth, -1, PANEL).transpose(0, 2, 1, 3))
 
 
-def _in_panels(product: Contraction) -> Expr:
+def _in_panels(product: Contraction, use_winograd: bool) -> Expr:
     batch, depth, column = product.batch, product.depth, product.column
-    sizes = [dims.estimate(ir.extent_of(axes)) for axes in (batch, depth, [column])]
-    data = panels_of(evaluate.tabulate(product.right, [*batch, *depth, column]).reshape(sizes))
-    buffer = ir.constant_buffer(product.right.data.name, data, "panels")
+    values = evaluate.tabulate(product.right, [*batch, *depth, column])
+    packing = winograd.best_packing(product) if use_winograd else None
+    if packing and np.isfinite(values).all():
+        # Winograd's schedule has its own addressing; the load then only names the buffer.
+        matrices = winograd.transformed_weights(values, winograd.PACKINGS[packing])
+    else:
+        sizes = [dims.estimate(ir.extent_of(axes)) for axes in (batch, depth, [column])]
+        packing, matrices = "panels", values.reshape(sizes)
+    buffer = ir.constant_buffer(product.right.data.name, _panels_of(matrices), packing)
     index = [ir.position(batch), column.dim // PANEL, ir.position(depth), column.dim % PANEL]
     return ir.node("load", buffer.dtype, indices=(buffer.offset(index),), data=buffer)
 

@@ -7,11 +7,13 @@ from typing import Any
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import recognise_attention
 from tvmpack.compiler.ir.kernel import KernelBody
+from tvmpack.compiler.ir.winograd import PACKINGS
 from tvmpack.compiler.schedules.cpu.attention import schedule_attention
 from tvmpack.compiler.schedules.cpu.frame import Frame
 from tvmpack.compiler.schedules.cpu.loops import schedule_loops
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.matmul import MatmulSchedule
+from tvmpack.compiler.schedules.cpu.winograd import WinogradSchedule
 from tvmpack.dims import Dim
 
 
@@ -21,6 +23,8 @@ def schedule(body: KernelBody, machine: Machine) -> tuple[Any, Dim]:
     for _ in frame.code.when(frame.code.less(0, ir.extent_of(nest.loops))):
         if attention := recognise_attention(nest.expr, nest.loops):
             schedule_attention(frame, attention)
+        elif nest.contraction and nest.contraction.packing in PACKINGS:
+            WinogradSchedule(frame, nest.contraction).emit()
         elif nest.contraction:
             MatmulSchedule(frame, nest.contraction).emit()
         else:

@@ -12,6 +12,7 @@ from tvmpack.compiler.ir.contraction import Attention, Contraction
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.schedules.code import Memory, Value
 from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.epilogue import Epilogue, output_rows
 from tvmpack.compiler.schedules.cpu.frame import Frame
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
@@ -32,7 +33,7 @@ class _Product:
         self.strips = dims.ceildiv(product.column.extent, tile.width)
         self.strip_size = ir.extent_of(product.depth) * tile.width
         self.packed = self.code.scratch(product.reduction.dtype, self.strips * self.strip_size)
-        self.epilogue = tiles.Epilogue(self.code, product, expr, tile, destination)
+        self.epilogue = Epilogue(self.code, product, expr, tile, destination)
 
     def pack(self, scope: Scope) -> None:
         tiles.pack_strips(scope, self.product, self.tile, self.packed, 0, self.strips)
@@ -87,7 +88,7 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
         lambda _, r: raw.at(r * pitches[0]),
     )
     second = _Product(
-        frame, output, frame.nest.expr, shapes[1], tiles.output_rows(frame.output, frame.nest.loops)
+        frame, output, frame.nest.expr, shapes[1], output_rows(frame.output, frame.nest.loops)
     )
 
     split = tiles.RowSplit(code, queries, height)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tvmpack import dims
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.schedules.code import Code, Local
 from tvmpack.compiler.schedules.cpu.machine import Machine
@@ -11,6 +12,10 @@ from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
 
 MAX_PARTS = 1 << 16
+# As the runtime's TP_PARTS_PER_THREAD.
+PARTS_PER_THREAD = 4
+
+Range = tuple[Dim, Dim]
 
 
 class Frame:
@@ -36,10 +41,37 @@ class Frame:
         """Loop over this part's share of `count` units."""
         return self.code.loop(*self.split(count, self.part, self.parts))
 
-    def split(self, count: Dim, piece: Dim, pieces: Dim) -> tuple[Dim, Dim]:
+    def split(self, count: Dim, piece: Dim, pieces: Dim) -> Range:
         """The range of one of `pieces` nearly equal pieces."""
         if pieces == 1:
             return 0, count
         count = self.code.name(count)
         start, stop = (self.code.name(count * (piece + end) // pieces) for end in (0, 1))
         return start, stop
+
+    def blocks(self, span: Range, longest: int, most: Dim) -> Iterator[Range]:
+        """Cut a range, whose length is `most` at most, into nearly equal blocks."""
+        if dims.at_most(most, longest):
+            yield span
+            return
+        start, length = span[0], self.code.name(span[1] - span[0])
+        count = self.code.name(dims.ceildiv(length, longest))
+        for block in self.code.loop(0, count):
+            first, last = self.split(length, block, count)
+            yield self.code.name(start + first), self.code.name(start + last)
+
+    def cells(
+        self, batches: Dim, rows: Dim, columns: Dim, *, columns_first: bool, wanted: Dim
+    ) -> Iterator[tuple[Dim, Range, Range]]:
+        """Cut matrices into about `wanted` cells, and loop over this part's: batch, rows, columns."""
+        name = self.code.name
+        major, minor = (columns, rows) if columns_first else (rows, columns)
+        each = name(dims.ceildiv(wanted, batches))
+        major_pieces = name(dims.minimum(major, each))
+        minor_pieces = name(dims.minimum(minor, dims.ceildiv(each, major_pieces)))
+        for cell in self.share(batches * major_pieces * minor_pieces):
+            outer = name(cell // minor_pieces)
+            batch = 0 if batches == 1 else name(outer // major_pieces)
+            first = self.split(major, outer - batch * major_pieces, major_pieces)
+            second = self.split(minor, cell - outer * minor_pieces, minor_pieces)
+            yield (batch, second, first) if columns_first else (batch, first, second)

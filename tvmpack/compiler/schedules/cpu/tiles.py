@@ -1,4 +1,4 @@
-"""The register tile of a matrix product: its shape, its inner loop, and what follows that."""
+"""The register tile of a matrix product: its shape, its operands and its inner loop."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from tvm import tirx
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
-from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.schedules.code import Cell, Code, Memory, Value, intrinsic, number, widen
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
@@ -96,6 +95,27 @@ class Strip:
     columns: Dim
 
 
+def panel_vectors(start: Memory, depth: Dim, tile: Tile, count: int) -> list[Memory]:
+    """Where each register of a strip starts, in weights that are stored in panels."""
+    places = [divmod(v * tile.lanes, PANEL) for v in range(count)]
+    return [start.at(panel * depth * PANEL + lane) for panel, lane in places]
+
+
+def prefetcher(
+    code: Code, upcoming: Sequence[Memory], tile: Tile, depth: Dim, turn: Dim, turns: Dim
+) -> Callable[[Dim], None]:
+    """Fetches the weights that are needed next, evenly over the `turns` tiles that run before."""
+    pace = code.name(dims.minimum(dims.ceildiv(PANEL, turns), PANEL // UNROLL))
+    panels = upcoming[:: max(PANEL // tile.lanes, 1)]
+    done = code.name(turn * depth * pace)
+
+    def prefetch(step: Dim) -> None:
+        for panel in panels:
+            code.prefetch(panel, done + step * pace, level=2)
+
+    return prefetch
+
+
 def column_strips(
     code: Code, tile: Tile, columns: Dim, start: Dim, stop: Dim
 ) -> Iterator[tuple[Dim, int, Dim]]:
@@ -146,7 +166,7 @@ def multiply(
     right_step: int,
     lanes: int,
     loops: Sequence[tuple[Dim, Dim]],
-    every_turn: Callable[[Dim], None] = lambda _: None,
+    every_turn: Callable[[Dim], None] | None = None,
 ) -> list[list[Cell]]:
     """The tile's sums, row by row. `every_turn` is called in the inner loop with the depth."""
     dtype = right[0].dtype
@@ -168,7 +188,7 @@ def multiply(
         done = code.name(ir.flatten([*point, 0], extents))
         unroll = length if isinstance(length, int) and length < 2 * UNROLL else UNROLL
         for first, count in code.strips(0, length, [unroll]):
-            if count == unroll:
+            if every_turn and count == unroll:
                 every_turn(done + first)
             for k in range(count):
                 step(base + (first + k) * left_step, done + first + k)
@@ -181,68 +201,6 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
     return tirx.Add(tirx.Mul(a, b), c)
 
 
-class Epilogue:
-    """Turns a tile's sums into elements of `expr`, and stores them."""
-
-    def __init__(
-        self,
-        code: Code,
-        product: Contraction,
-        expr: Expr,
-        tile: Tile,
-        destination: Callable[[Scope, Dim], Memory],
-    ) -> None:
-        """`destination` gives where a row goes, from its scope and its place in the tile."""
-        self._product, self._expr, self._tile, self._destination = product, expr, tile, destination
-        self._spill = code.scratch(product.reduction.dtype, tile.rows * tile.width)
-        parts = [e for e in ir.walk(expr, stop=ir.LOOPS) if product.column in e.leaves]
-        contiguous = all(
-            dims.stride(e.offset, product.column) == 1 for e in parts if e.op == "load"
-        )
-        simple = {e.op for e in parts} <= {"reduce", "load", "add", "sub", "mul", "min", "max"}
-        # A long epilogue is a loop over spilled sums: unrolled, it would outgrow the registers.
-        self._unrolled = contiguous and simple and len(parts) <= 10
-
-    def run(
-        self,
-        scope: Scope,
-        split: RowSplit,
-        tile_number: Dim,
-        strip: Strip,
-        sums_for: Callable[[Dim, int], Iterator[list[list[Value]]]],
-    ) -> None:
-        """`sums_for(first row, height)` emits the product, and yields where its sums are final."""
-        code, lanes = scope.code, self._tile.lanes
-        first, height = split.tile(tile_number)
-        whole = strip.columns == len(strip.vectors) * lanes
-        direct = split.heights[:2] if self._unrolled and whole else []
-        spilled = code.cell(number(False, "bool")) if direct != split.heights else None
-        for rows in code.cases(height, split.heights):
-            for sums in sums_for(first, rows):
-                for r, values in enumerate(sums):
-                    row = scope.bind_flat(self._product.rows, first + r) if rows in direct else None
-                    for v, value in enumerate(values):
-                        if row:
-                            self._finish(row, r, strip.first_column + v * lanes, lanes, value)
-                        else:
-                            code.store(self._spill, r * self._tile.width + v * lanes, value)
-                if spilled and rows not in direct:
-                    spilled.set(number(True, "bool"))
-        for _ in code.when(spilled.get() if spilled else False):
-            for r in code.loop(0, height):
-                row = scope.bind_flat(self._product.rows, first + r)
-                for column, count in code.strips(
-                    0, strip.columns, sorted({2 * lanes, lanes})[::-1]
-                ):
-                    value = code.load(self._spill, r * self._tile.width + column, count)
-                    self._finish(row, r, strip.first_column + column, count, value)
-
-    def _finish(self, row: Scope, r: Dim, column: Dim, lanes: int, value: Value) -> None:
-        vector = row.bind_vector(self._product.column, column, lanes)
-        vector.ready[self._product.reduction] = value
-        row.code.store(self._destination(row, r), column, vector.full(self._expr))
-
-
 def left_rows(scope: Scope, product: Contraction, first: Dim, height: int) -> list[Memory]:
     """Where each row of a tile starts in the left-hand side."""
     code = scope.code
@@ -253,11 +211,6 @@ def left_rows(scope: Scope, product: Contraction, first: Dim, height: int) -> li
         scope.memory(product.left).at(base + gap if isinstance(gap, int) else code.name(offset))
         for offset, gap in ((offset, offset - offsets[0]) for offset in offsets)
     ]
-
-
-def output_rows(output: Memory, loops: Sequence[dims.Axis]) -> Callable[[Scope, Dim], Memory]:
-    start = dims.substitute(ir.position(loops), {loops[-1]: 0})
-    return lambda row, _: output.at(row.dim(start))
 
 
 def values_of(cells: list[list[Cell]]) -> list[list[Value]]:

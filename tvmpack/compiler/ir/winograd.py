@@ -1,0 +1,79 @@
+"""Winograd's convolution F(m x m, 3 x 3): where it applies, where it pays, and its matrices.
+
+A patch of (m + 2)² inputs gives m² outputs with (m + 2)² multiplications in place of 9 m².
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import polynomial
+from numpy.typing import NDArray
+
+from tvmpack import dims
+from tvmpack.compiler.ir.contraction import Contraction
+
+# The packing of weights that were transformed for each m.
+PACKINGS = {"winograd2": 2, "winograd4": 4}
+# These points round less than the textbook's ±1 and ±2, and are exact in binary.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# Fetching a weight from memory takes as long as using it for this many patches.
+_FETCH_COST = 12
+# Transforming one value takes as long as this many multiply-adds.
+_TRANSFORM_COST = 8
+
+
+class Matrices(NamedTuple):
+    """output = `outputs` (`weights` g ⊙ `inputs` d), along each of the two axes."""
+
+    inputs: NDArray[Any]
+    weights: NDArray[Any]
+    outputs: NDArray[Any]
+
+
+def matrices(m: int) -> Matrices:
+    """By Toom-Cook: evaluate at the points and at infinity, multiply, and interpolate."""
+    points = np.array(_POINTS[m], "float64")
+    others = [np.delete(points, i) for i in range(len(points))]
+    inputs = [np.append(polynomial.polyfromroots(rest), 0) for rest in others]
+    scales = np.array([np.prod(p - rest) for p, rest in zip(points, others, strict=True)])
+    return Matrices(
+        np.vstack([*inputs, polynomial.polyfromroots(points)]),
+        np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], np.eye(3)[-1]]),
+        np.vstack([np.vander(points, m, increasing=True), np.eye(m)[-1]]).T,
+    )
+
+
+def best_packing(product: Contraction) -> str | None:
+    """The fastest variant, if `product` is a dense 3 x 3 convolution of stride 1 that gains."""
+    extents = [axis.extent for axis in product.depth]
+    shaped = len(extents) == 3 and extents[:2] == [3, 3] and len(product.rows) >= 2
+    if not shaped or product.batch or product.reduction.dtype != "float32":
+        return None
+    steps = [product.left_stride(axis) for axis in product.depth]
+    if steps != [*(dims.stride(product.left.offset, axis) for axis in product.rows[-2:]), 1]:
+        return None
+    # The batch is left out, so that variants which differ in it share their weights.
+    height, width = (dims.estimate(axis.extent) for axis in product.rows[-2:])
+    channels, filters = dims.estimate(extents[2]), dims.estimate(product.column.extent)
+
+    def cost(packing: str | None) -> float:
+        if packing is None:
+            return 0.8 * 9 * max(height * width, _FETCH_COST) * channels * filters
+        m = PACKINGS[packing]
+        patches = math.ceil(height / m) * math.ceil(width / m)
+        products = max(patches, _FETCH_COST) * channels * filters
+        return (m + 2) ** 2 * (products + patches * (channels + filters) * _TRANSFORM_COST)
+
+    return min([None, *PACKINGS], key=cost)
+
+
+def transformed_weights(filters: NDArray[Any], m: int) -> NDArray[Any]:
+    """[3, 3, channels, columns] as [(m + 2)², channels, columns]."""
+    both_axes = np.kron(*[matrices(m).weights] * 2)
+    taps = filters.reshape(9, *filters.shape[2:]).astype("float64")
+    # Not a matrix product: BLAS orders its sums differently on different machines.
+    planes = [sum(c * tap for c, tap in zip(row, taps, strict=True) if c) for row in both_axes]
+    return np.array(planes, filters.dtype)

@@ -1,0 +1,192 @@
+"""The schedule of Winograd's convolution.
+
+For one block of patches at a time, all in this thread's scratch memory: transform the inputs,
+multiply each of the (m + 2)² planes by its weights, transform back, and apply the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+from tvm import tirx
+
+from tvmpack import dims
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir import winograd
+from tvmpack.compiler.ir.contraction import PANEL, Contraction
+from tvmpack.compiler.schedules.code import Code, Value, lanes_of, number
+from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.epilogue import output_rows
+from tvmpack.compiler.schedules.cpu.frame import PARTS_PER_THREAD, Frame, Range
+from tvmpack.compiler.schedules.cpu.scope import Scope
+from tvmpack.dims import Dim
+
+# Enough patches to pay for fetching the weights, and few enough to keep their planes cached.
+BLOCK_PATCHES = 24
+GROUP_COLUMNS = 64
+
+
+class WinogradSchedule:
+    def __init__(self, frame: Frame, product: Contraction) -> None:
+        self.frame, self.code, self.product = frame, frame.code, product
+        self.m = winograd.PACKINGS[product.packing]
+        self.side = self.m + 2
+        self.matrices = winograd.matrices(self.m)
+        self.channels, self.columns = product.depth[2].extent, product.column.extent
+        self.sizes = [axis.extent for axis in product.rows[-2:]]
+        self.grid = [dims.ceildiv(size, self.m) for size in self.sizes]
+        patches = ir.extent_of(product.rows[:-2]) * dims.product(self.grid)
+        self.tile = tile = tiles.choose_tile(frame.machine, "float32", patches, self.columns)
+        self.split = tiles.RowSplit(self.code, patches, tile.rows)
+        self.tile_count = dims.ceildiv(patches, tile.rows)
+        self.block_tiles = max(BLOCK_PATCHES // tile.rows, 1)
+        self.group_strips = max(GROUP_COLUMNS // tile.width, 1)
+        self.group_width = self.group_strips * tile.width
+        # A line more for each plane, or they would all share a set of the cache.
+        rows = self.block_tiles * tile.rows
+        self.input_plane = rows * self.channels + PANEL
+        self.sum_plane = rows * self.group_width + PANEL
+        self.inputs = self.code.scratch("float32", self.side**2 * self.input_plane)
+        self.sums = self.code.scratch("float32", self.side**2 * self.sum_plane)
+        self.pixels = self.code.scratch("float32", self.m**2 * self.group_width)
+
+    def emit(self) -> None:
+        frame, code = self.frame, self.code
+        strips = dims.ceildiv(self.columns, self.tile.width)
+        # Threads that share patches must each transform them, so such cells are kept few.
+        few_patches = dims.estimate(self.tile_count) < 4 * self.block_tiles
+        wanted = dims.ceildiv(frame.parts, PARTS_PER_THREAD) if few_patches else frame.parts
+        cells = frame.cells(1, self.split.count, strips, columns_first=few_patches, wanted=wanted)
+        for _, tile_range, strip_range in cells:
+            for block in frame.blocks(tile_range, self.block_tiles, self.tile_count):
+                first, stop = (self.split.tile(end)[0] for end in block)
+                for row, scope, corner in self._patches(first, stop):
+                    self._transform_input(row, scope, corner)
+                for group in frame.blocks(strip_range, self.group_strips, strips):
+                    for plane in code.loop(0, self.side**2):
+                        self._multiply(plane, block, first, group)
+                    for row, scope, corner in self._patches(first, stop):
+                        self._transform_output(row, scope, corner, group)
+
+    def _patches(self, first: Dim, stop: Dim) -> Iterator[tuple[Dim, Scope, list[Dim]]]:
+        """Each patch's row in the block, its image's scope, and its top left corner."""
+        name, (down, across) = self.code.name, self.grid
+        for patch in self.code.loop(first, stop):
+            line = name(patch // across)
+            image = name(line // down)
+            corner = [name((line - image * down) * self.m), name((patch - line * across) * self.m)]
+            yield patch - first, self.frame.scope.bind_flat(self.product.rows[:-2], image), corner
+
+    def _transform_input(self, row: Dim, scope: Scope, corner: Sequence[Dim]) -> None:
+        code, product = self.code, self.product
+        window = [*product.rows[-2:], *product.depth]
+        image = scope.bind(window, [0] * len(window)).dim(product.left.offset)
+        source = scope.memory(product.left).at(code.name(image))
+        # A patch that hangs over the edge repeats it; that affects only outputs which are dropped.
+        ys, xs = (
+            [
+                code.name((at + i if size % self.m == 0 else dims.minimum(at + i, size + 1)) * step)
+                for i in range(self.side)
+            ]
+            for at, size, step in zip(
+                corner, self.sizes, map(product.left_stride, product.depth), strict=False
+            )
+        )
+        for channel, lanes in code.strips(0, self.channels, [self.tile.lanes]):
+            columns = ([code.load(source, y + x + channel, lanes) for y in ys] for x in xs)
+            for plane, value in enumerate(_transform(code, self.matrices.inputs, columns)):
+                place = plane * self.input_plane + row * self.channels + channel
+                code.store(self.inputs, place, value)
+
+    def _multiply(self, plane: Dim, block: Range, first_patch: Dim, group: Range) -> None:
+        code, tile, depth = self.code, self.tile, self.channels
+        plane_size = dims.round_up(self.columns, PANEL) * depth
+        weights = self.frame.scope.memory(self.product.right).at(plane * plane_size)
+
+        def offset(strip: Dim) -> Dim:
+            return strip * tile.width // PANEL * depth * PANEL + strip * tile.width % PANEL
+
+        for strip, vectors, _ in tiles.column_strips(code, tile, self.columns, *group):
+            right = tiles.panel_vectors(weights.at(code.name(offset(strip))), depth, tile, vectors)
+            upcoming = [vector.at(plane_size) for vector in right]
+            for turn in code.loop(*block):
+                top, height = self.split.tile(turn)
+                row = code.name(top - first_patch)
+                left = self.inputs.at(plane * self.input_plane + row * depth)
+                sums = self.sums.at(plane * self.sum_plane + (strip - group[0]) * tile.width)
+                place = (turn - block[0], block[1] - block[0])
+                prefetch = tiles.prefetcher(code, upcoming, tile, depth, *place)
+                for count in code.cases(height, self.split.heights):
+                    rows = [left.at(r * depth) for r in range(count)]
+                    cells = tiles.multiply(
+                        code, rows, right, PANEL, tile.lanes, [(depth, 1)], prefetch
+                    )
+                    for r, values in enumerate(tiles.values_of(cells)):
+                        for v, value in enumerate(values):
+                            code.store(sums, (row + r) * self.group_width + v * tile.lanes, value)
+
+    def _transform_output(
+        self, row: Dim, scope: Scope, corner: Sequence[Dim], group: Range
+    ) -> None:
+        code, product, lanes, side = self.code, self.product, self.tile.lanes, self.side
+        first = code.name(group[0] * self.tile.width)
+        width = code.name(dims.minimum(group[1] * self.tile.width, self.columns) - first)
+        for vector in code.loop(0, dims.ceildiv(width, lanes)):
+            sums = self.sums.at(row * self.group_width + vector * lanes)
+            columns = (
+                [code.load(sums, (y * side + x) * self.sum_plane, lanes) for y in range(side)]
+                for x in range(side)
+            )
+            for pixel, value in enumerate(_transform(code, self.matrices.outputs, columns)):
+                code.store(self.pixels, pixel * self.group_width + vector * lanes, value)
+
+        destination = output_rows(self.frame.output, self.frame.nest.loops)
+        pairs = list(zip(corner, self.sizes, strict=True))
+        for y, x in code.grid([dims.minimum(size - at, self.m) for at, size in pairs]):
+            pixel_scope = scope.bind(product.rows[-2:], [corner[0] + y, corner[1] + x])
+            for column, count in code.strips(0, width, sorted({2 * lanes, lanes})[::-1]):
+                inner = pixel_scope.bind_vector(product.column, first + column, count)
+                place = (y * self.m + x) * self.group_width + column
+                inner.ready[product.reduction] = code.load(self.pixels, place, count)
+                value = inner.full(self.frame.nest.expr)
+                code.store(destination(pixel_scope, row), first + column, value)
+
+
+def _transform(code: Code, matrix: NDArray[Any], columns: Iterator[list[Value]]) -> Iterator[Value]:
+    """`matrix @ patch @ matrix.T`, row by row, for a patch that is given column by column."""
+    halfway = [_apply(code, matrix, column) for column in columns]
+    for line in zip(*halfway, strict=True):
+        yield from _apply(code, matrix, line)
+
+
+def _apply(code: Code, matrix: NDArray[Any], values: Sequence[Value]) -> list[Value]:
+    """`matrix @ values`. The points come in pairs ±p, which lets pairs of sums share work."""
+    paired = range(1, len(values) - 1, 2)
+    if len(matrix) < len(values):
+        merged = [list(values), list(values)]
+        for i in paired:
+            merged[0][i] = code.let(tirx.Add(values[i], values[i + 1]))
+            merged[1][i] = code.let(tirx.Sub(values[i], values[i + 1]))
+        used = [0, *paired, len(values) - 1]
+        return [
+            _dot(code, row[used], [merged[k % 2][i] for i in used]) for k, row in enumerate(matrix)
+        ]
+    results = [_dot(code, matrix[0], values)]
+    for i in paired:
+        even, odd = (_dot(code, (matrix[i] + s * matrix[i + 1]) / 2, values) for s in (1, -1))
+        results += [code.let(tirx.Add(even, odd)), code.let(tirx.Sub(even, odd))]
+    return [*results, _dot(code, matrix[-1], values)]
+
+
+def _dot(code: Code, coefficients: NDArray[Any], values: Sequence[Value]) -> Value:
+    terms = [(float(c), value) for c, value in zip(coefficients, values, strict=True) if c]
+    result = None
+    for c, value in sorted(terms, key=lambda term: term[0] != 1):
+        factor = number(c, "float32", lanes_of(value))
+        if result is None:
+            result = value if c == 1 else tirx.Mul(value, factor)
+        else:
+            result = tiles.multiply_add(value, factor, result)
+    return code.let(result)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tvmpack import samples
+from tvmpack.errors import ArgumentError
 from tvmpack.loader import Library
 from tvmpack.samples import Arrays
 
 MIN_RUNS, MAX_RUNS = 5, 100_000
+# The size of an open dimension that the user does not give.
+DEFAULT_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,32 @@ class Measurement:
     params_bytes: int
     arena_bytes: int
     kernels: list[KernelTime] | None  # the slowest first
+
+
+def cases(
+    library: Library, name: str | None, given: Arrays | None, sizes: Mapping[str, int]
+) -> dict[str, Arrays]:
+    """The entries under `name`, or all, each with its inputs. Given ones choose those they fit."""
+    entries = [s.name for s in library[name].variants] if name else list(library.signatures)
+    if name and given is not None:
+        return {library[name].resolve(given).name: given}
+    samples.check_dimensions(library, entries, sizes)
+    fitting, refusals = {}, []
+    for entry in entries:
+        values = samples.dimension_values(library, entry, DEFAULT_SIZE) | dict(sizes)
+        try:
+            inputs = samples.made_up_inputs(library, entry, values) if given is None else given
+            library[entry].resolve(inputs)
+        except ArgumentError as error:
+            if given is None:
+                error.remedy = "Choose other sizes with --dim, or give --inputs."
+                raise
+            refusals.append(error.message)
+        else:
+            fitting[entry] = inputs
+    if not fitting:
+        raise ArgumentError("the given inputs fit no entry", detail="\n".join(refusals))
+    return fitting
 
 
 def measure(

@@ -60,7 +60,7 @@ class Bundle:
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise BundleError(
-                f"{path} has format version {version}, but this tvmpack reads up to {FORMAT_VERSION}",
+                f"{path} has format version {version}; this tvmpack reads up to {FORMAT_VERSION}",
                 remedy="Upgrade tvmpack, or build the bundle again with this one.",
             )
         if not isinstance(version, int) or not _is_well_formed(manifest):
@@ -79,11 +79,22 @@ def check_replaceable(destination: Path) -> None:
     """Refuse a place that holds something other than a bundle."""
     if destination.is_dir() and not any(destination.iterdir()):
         return
-    if destination.is_file() or (destination.exists() and not (destination / MANIFEST).exists()):
+    if destination.exists() and not _could_be_ours(destination / MANIFEST):
         raise InputError(
             f"{destination} exists and is not a bundle, so it is left alone",
             remedy='Remove it, or choose another folder with "out" or --out.',
         )
+
+
+def _could_be_ours(manifest: Path) -> bool:
+    """A damaged manifest may be replaced, but other tools write files of that name too."""
+    try:
+        content = json.loads(manifest.read_bytes())
+    except OSError:
+        return False
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(content, dict) and "format_version" in content
 
 
 @contextmanager

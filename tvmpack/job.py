@@ -27,7 +27,7 @@ class HubSource:
 class PythonSource:
     path: Path
     callable: str
-    args: tuple[tuple[str, Any], ...]
+    args: tuple[tuple[str, Any], ...] = field(hash=False)  # values may be lists
 
 
 Source = OnnxSource | HubSource | PythonSource

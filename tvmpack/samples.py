@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack.dtypes import is_float
-from tvmpack.errors import InputError, suggest
-from tvmpack.loader import Library
+from tvmpack.errors import ArgumentError, InputError, suggest
+from tvmpack.loader import Library, TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -26,16 +28,19 @@ def read_arrays(path: Path) -> Arrays:
             loaded = np.load(file, allow_pickle=False)
             if not isinstance(loaded, Mapping):
                 raise InputError(f"{path} holds one array without a name", remedy=remedy)
-            return dict(loaded)
+            arrays = dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError(f"{path} is not an .npz file of numbers", remedy=remedy) from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{path} is a zip archive of other things than arrays", remedy=remedy)
+    return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
     """As numpy.savez, but for any names, and replacing the file whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.parent / f".{path.name}.{os.getpid()}"
     try:
         with zipfile.ZipFile(partial, "w") as archive:
             for name, array in arrays.items():
@@ -43,13 +48,14 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
                     np.save(member, array, allow_pickle=False)
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def check_dimensions(library: Library, entries: Sequence[str], names: Iterable[str]) -> None:
+def check_dimensions(library: Library, entries: Sequence[str], sizes: Mapping[str, int]) -> None:
     known = [name for e in entries for name in library.bundle.manifest["entries"][e]["dims"]]
-    for name in names:
+    for name in sizes:
         if name not in known:
             remedy = suggest(name, dict.fromkeys(known), "open dimensions")
             raise InputError(f'there is no open dimension "{name}"', remedy=remedy)
@@ -73,18 +79,25 @@ def made_up_inputs(library: Library, entry: str, sizes: Mapping[str, int], seed:
     arrays: Arrays = {}
     for info in library.signatures[entry].inputs:
         shape = [size if isinstance(size, int) else _linear(size, sizes) for size in info.shape]
-        if "mask" in info.name.lower():
-            # Like a padded text: all but the end counts.
-            values = np.ones(shape)
-            if shape:
-                values[..., max(shape[-1] * 3 // 4, 1) :] = 0
-        elif is_float(info.dtype):
-            values = random.standard_normal(shape)
-        else:
-            # 0 and 1 are valid as token ids, as token types and as most other indices.
-            values = random.integers(0, 2, shape).astype(float)
-        arrays[info.name] = np.asarray(values, info.dtype)
+        try:
+            arrays[info.name] = _made_up(info, shape, random)
+        except (MemoryError, ValueError):
+            message = f'{entry}: cannot make up input "{info.name}" with the shape {shape}'
+            raise ArgumentError(message) from None
     return arrays
+
+
+def _made_up(info: TensorInfo, shape: list[int], random: np.random.Generator) -> NDArray[Any]:
+    if "mask" in info.name.lower():
+        # Like a padded text: all but the end counts.
+        mask = np.ones(shape, info.dtype)
+        if shape:
+            mask[..., max(shape[-1] * 3 // 4, 1) :] = 0
+        return mask
+    if is_float(info.dtype):
+        return np.asarray(random.standard_normal(shape), info.dtype)
+    # 0 and 1 are valid as token ids, as token types and as most other indices.
+    return np.asarray(random.integers(0, 2, shape), info.dtype)
 
 
 def _linear(text: str, sizes: Mapping[str, int]) -> int:

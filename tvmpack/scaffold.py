@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 
 from tvmpack import onnx_file
 from tvmpack.errors import InputError
 from tvmpack.job import HubSource, OnnxSource
+from tvmpack.recipe.document import typed
 from tvmpack.recipe.resolve import default_name, parse_hub
 from tvmpack.triple import Triple
 
@@ -30,7 +32,13 @@ def write_recipe(model: str, path: Path, force: bool) -> str:
     else:
         name, location = default_name(source.path.stem), os.path.relpath(model, path.parent)
 
-    lines = [f"name: {name}", "", "functions:", "  predict:", f"    model: {_quoted(location)}"]
+    lines = [
+        f"name: {_quoted(name)}",
+        "",
+        "functions:",
+        "  predict:",
+        f"    model: {_quoted(location)}",
+    ]
     inputs = {v.name: onnx_file.declared_shape(v) for v in onnx_file.real_inputs(proto)}
     if unknown := [input_name for input_name, shape in inputs.items() if shape is None]:
         lines += ["    # The model gives no shape for these inputs. Write theirs:", "    inputs:"]
@@ -64,8 +72,6 @@ def write_recipe(model: str, path: Path, force: bool) -> str:
 
 
 def _quoted(text: str) -> str:
-    return (
-        text
-        if text.isidentifier() and text.isascii()
-        else json.dumps(text, ensure_ascii=not text.isprintable())
-    )
+    if re.fullmatch(r"[A-Za-z_][\w./-]*", text, re.ASCII) and typed(text, ()) == text:
+        return text
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import samples, worker
-from tvmpack.errors import ArgumentError, BundleError, InputError
+from tvmpack.builder import Progress, build_job
+from tvmpack.bundle import MANIFEST, Bundle
+from tvmpack.errors import ArgumentError, BundleError, InputError, TvmpackError
 from tvmpack.job import EntrySpec, Job, PythonSource
-from tvmpack.loader import Library
+from tvmpack.loader import Library, TensorInfo
 from tvmpack.samples import Arrays
+from tvmpack.toolchain.host import missing_features
+from tvmpack.triple import Triple
 
 # Relative to the reference's largest magnitude. Other types must match exactly.
 TOLERANCES = {"float32": 1e-4, "float64": 1e-10}
@@ -38,10 +43,50 @@ class Comparison:
     passed: bool
 
 
-def verify_job(job: Job, given: Arrays | None = None) -> list[Comparison]:
-    """Check the bundle that was built for `job`, on the given inputs or on made-up ones."""
-    comparisons: list[Comparison] = []
-    refusals = []
+@dataclass(frozen=True)
+class NotChecked:
+    target: str
+    entry: str | None  # None for the whole target
+    reason: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparisons: list[Comparison]
+    not_checked: list[NotChecked]
+
+
+def verify_all(jobs: Sequence[Job], given: Arrays | None, progress: Progress) -> Verdict:
+    """Check each bundle that this machine can run, on the given inputs or on made-up ones."""
+    verdict = Verdict([], [])
+    for job in jobs:
+        reason = _foreign_system(job)
+        if reason is None:
+            if not (job.out / MANIFEST).exists():
+                build_job(job, partial(progress, job.target_name))
+            reason = _missing_cpu(Bundle.open(job.out))
+        if reason is None:
+            progress(job.target_name, "comparing with the reference")
+            _verify_job(job, given, verdict)
+        else:
+            verdict.not_checked.append(NotChecked(job.target_name, None, reason))
+    return verdict
+
+
+def _foreign_system(job: Job) -> str | None:
+    triple, host = job.target.triple, Triple.host()
+    return None if triple == host else f"it is for {triple}, but this machine is {host}"
+
+
+def _missing_cpu(bundle: Bundle) -> str | None:
+    levels = bundle.manifest.get("needs", {}).get("cpus", [])
+    gaps = [missing_features(level["features"]) or [] for level in levels]
+    nearest = min(gaps, key=len, default=[])
+    return f"this machine's CPU lacks {', '.join(nearest)}" if nearest else None
+
+
+def _verify_job(job: Job, given: Arrays | None, verdict: Verdict) -> None:
+    unfit = []
     with Library(job.out) as library:
         for spec in job.entries:
             if spec.name not in library.signatures:
@@ -53,28 +98,38 @@ def verify_job(job: Job, given: Arrays | None = None) -> list[Comparison]:
                 if given is None:
                     error.remedy = "Made-up inputs do not suit this entry: give some with --inputs."
                     raise
-                refusals.append(error.message)
-                continue
-            reference, expected = _reference(spec, cases)
-            infos = library.signatures[spec.name].outputs
-            for (inputs, ours), theirs in zip(cases, expected, strict=True):
-                shapes = {name: list(array.shape) for name, array in inputs.items()}
-                for info, actual, wanted in zip(infos, ours, theirs, strict=True):
-                    distance, limit = relative_error(actual, wanted), TOLERANCES.get(info.dtype, 0)
-                    finite = distance if math.isfinite(distance) else None
-                    row = (
-                        spec.name,
-                        info.name,
-                        shapes,
-                        reference,
-                        finite,
-                        limit,
-                        distance <= limit,
-                    )
-                    comparisons.append(Comparison(job.target_name, *row))
-    if not comparisons:
-        raise InputError("the given inputs fit no entry", detail="\n".join(refusals))
-    return comparisons
+                unfit.append(NotChecked(job.target_name, spec.name, error.message))
+            else:
+                infos = library.signatures[spec.name].outputs
+                verdict.comparisons.extend(_compare(job.target_name, spec, infos, cases))
+    if len(unfit) == len(job.entries):
+        detail = "\n".join(entry.reason for entry in unfit)
+        raise InputError("the given inputs fit no entry", detail=detail)
+    verdict.not_checked.extend(unfit)
+
+
+def _compare(
+    target: str,
+    spec: EntrySpec,
+    infos: Sequence[TensorInfo],
+    cases: Sequence[tuple[Arrays, Results]],
+) -> Iterator[Comparison]:
+    try:
+        reference, expected = _reference(spec, cases)
+    except TvmpackError as error:
+        error.remedy = error.remedy or 'If its inputs have changed, run "tvmpack build".'
+        raise
+    for (inputs, ours), theirs in zip(cases, expected, strict=True):
+        shapes = {name: list(array.shape) for name, array in inputs.items()}
+        for position, info in enumerate(infos):
+            # The source of a stale bundle may have gained or lost outputs.
+            same_count = len(ours) == len(theirs)
+            distance = relative_error(ours[position], theirs[position]) if same_count else math.inf
+            shown = distance if math.isfinite(distance) else None
+            limit = TOLERANCES.get(info.dtype, 0)
+            yield Comparison(
+                target, spec.name, info.name, shapes, reference, shown, limit, distance <= limit
+            )
 
 
 def relative_error(actual: NDArray[Any], wanted: NDArray[Any]) -> float:
@@ -103,7 +158,8 @@ def _cases(library: Library, entry: str, given: Arrays | None) -> Iterator[tuple
             raise ArgumentError(f'{entry}: the file has no array "{missing[0]}"')
         yield run({name: given[name] for name in names})
         return
-    tried, refusals = [], []
+    tried: list[dict[str, int]] = []
+    refusals: list[ArgumentError] = []
     for wanted in (*SIZES, *LARGER_SIZES):
         sizes = samples.dimension_values(library, entry, wanted, spread=wanted in SIZES[1:])
         if sizes in tried or (wanted in LARGER_SIZES and len(tried) > len(refusals)):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from importlib import metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from tvmpack.cli import bundle_commands, output, recipe_commands
 from tvmpack.cli.options import Debug
-from tvmpack.errors import InternalError, TvmpackError
+from tvmpack.errors import InputError, InternalError, TvmpackError
+
+# It is Click's in some releases of Typer, and private in others.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,12 +50,18 @@ def _global_options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names from a model need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="tvmpack")
+        sys.exit(app(prog_name="tvmpack", standalone_mode=False))
     except BrokenPipeError:
         os._exit(141)
     except TvmpackError as error:
         _fail(error)
+    except _UsageError as mistake:
+        mistake.show()
+        _exit(InputError(mistake.format_message()))
     except Exception as cause:
         remedy = "Please report it, with the output of --debug."
         bug = InternalError(f"a bug in tvmpack: {type(cause).__name__}: {cause}", remedy=remedy)
@@ -60,7 +70,11 @@ def main() -> None:
 
 
 def _fail(error: TvmpackError) -> NoReturn:
-    output.print_error(error, "--debug" in sys.argv)
+    output.print_error(error)
+    _exit(error)
+
+
+def _exit(error: TvmpackError) -> NoReturn:
     if "--json" in sys.argv:
         output.print_json({"error": error.to_json()})
     sys.exit(error.exit_code)

@@ -12,9 +12,6 @@ from tvmpack.cli import output
 from tvmpack.cli.options import BundleFolder, Debug, Inputs, Json, Threads
 from tvmpack.errors import InputError
 
-# The size of an open dimension that bench is not told.
-DEFAULT_SIZE = 64
-
 
 def run(
     bundle: BundleFolder,
@@ -61,26 +58,17 @@ def bench(
 ) -> None:
     """Measure latency and memory, on given or made-up inputs."""
     from tvmpack import samples
-    from tvmpack.bench import measure
+    from tvmpack.bench import cases, measure
     from tvmpack.loader import Library
 
+    if inputs and dim:
+        raise InputError("--dim sizes made-up inputs, so it cannot go with --inputs")
     sizes = dict(map(_named_size, dim or []))
-    results = []
+    given = None if inputs is None else samples.read_arrays(inputs)
     with Library(bundle, threads) as library:
-        if inputs and entry:
-            cases = {entry: samples.read_arrays(inputs)}
-        else:
-            names = [s.name for s in library[entry].variants] if entry else list(library.signatures)
-            samples.check_dimensions(library, names, sizes)
-            cases = {
-                name: samples.read_arrays(inputs)
-                if inputs
-                else samples.made_up_inputs(
-                    library, name, samples.dimension_values(library, name, DEFAULT_SIZE) | sizes
-                )
-                for name in names
-            }
-    for name, arrays in cases.items():
+        chosen = cases(library, entry, given, sizes)
+    results = []
+    for name, arrays in chosen.items():
         # A handle of its own, so that the arena's size is this entry's.
         with Library(bundle, threads) as library:
             results.append(measure(library, name, arrays, seconds, profile))
@@ -121,6 +109,6 @@ def bench(
 
 def _named_size(text: str) -> tuple[str, int]:
     name, _, size = text.rpartition("=")
-    if not name or not size.isdecimal():
+    if not name or not size.isdecimal() or len(size) > 18:
         raise InputError(f'--dim takes NAME=SIZE, such as batch=8, not "{text}"')
     return name, int(size)

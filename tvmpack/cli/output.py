@@ -23,15 +23,17 @@ def printable(text: str) -> str:
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    # One write, so that the lines of targets that build at once do not mix.
+    print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 def print_json(result: Any) -> None:
     print(json.dumps(result, indent=2))
 
 
-def print_error(error: TvmpackError, debug: bool) -> None:
-    if debug:
+def print_error(error: TvmpackError) -> None:
+    # It may stand before or after the command, and errors outlive the parser's context.
+    if "--debug" in sys.argv:
         note(error.trace or "".join(traceback.format_exception(error)))
     note(f"error: {error}")
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from tvmpack.cli import output
 from tvmpack.cli.options import Debug, Inputs, Json, Only, Out, Recipe
+from tvmpack.errors import BundleError
+
+if TYPE_CHECKING:
+    from tvmpack.verify import Comparison
 
 
 def build(
@@ -56,7 +59,7 @@ def build(
         ]
         output.print_table(["target", "file", ">size"], rows)
     for error in errors:
-        output.print_error(error, debug)
+        output.print_error(error)
     if errors:
         if len(resolved) > 1:
             output.note(f"not built: {', '.join(failures)}")
@@ -142,42 +145,51 @@ def verify(
 ) -> None:
     """Compare each bundle with an independent reference. Missing bundles are built first."""
     from tvmpack import samples
-    from tvmpack.builder import build_job
     from tvmpack.recipe import load_jobs
-    from tvmpack.verify import verify_job
+    from tvmpack.verify import verify_all
 
     given = None if inputs is None else samples.read_arrays(inputs)
-    results = []
+    jobs = load_jobs(recipe, only or (), out)
     with output.progress() as report:
-        for job in load_jobs(recipe, only or (), out):
-            if not job.out.exists():
-                build_job(job, functools.partial(report, job.target_name))
-            report(job.target_name, "comparing with the reference")
-            results += verify_job(job, given)
-    passed = all(result.passed for result in results)
+        verdict = verify_all(jobs, given, report)
+    differs = not all(comparison.passed for comparison in verdict.comparisons)
+    foreign = [item.target for item in verdict.not_checked if item.entry is None]
+    error = None
+    if foreign and (only or not verdict.comparisons) and not differs:
+        remedy = "Verify on a machine that can, or choose another target."
+        error = BundleError(f"this machine cannot run {', '.join(foreign)}", remedy=remedy)
     if as_json:
-        output.print_json({"passed": passed, "comparisons": [asdict(result) for result in results]})
-    else:
-        rows = [
-            (
-                r.target,
-                r.entry,
-                r.output,
-                output.shapes_text(r.inputs),
-                "differs" if r.error is None else f"{r.error:.1e}",
-                r.reference,
-                "ok" if r.passed else f"FAILED (limit {r.tolerance:g})",
-            )
-            for r in results
-        ]
-        output.print_table(
-            ["target", "entry", "output", "inputs", ">error", "reference", "result"], rows
-        )
-    if not passed:
+        problem = {"error": error.to_json()} if error else {}
+        output.print_json({"passed": not (differs or error), **asdict(verdict), **problem})
+    elif verdict.comparisons:
+        _print_comparisons(verdict.comparisons)
+    for item in verdict.not_checked:
+        output.note(f"{item.target}: not checked: {item.reason}")
+    if differs:
         output.note(
             'A bundle differs from its reference. If a source changed, run "tvmpack build".'
         )
         raise typer.Exit(1)
+    if error:
+        output.print_error(error)
+        raise typer.Exit(error.exit_code)
+
+
+def _print_comparisons(comparisons: list[Comparison]) -> None:
+    rows = [
+        (
+            c.target,
+            c.entry,
+            c.output,
+            output.shapes_text(c.inputs),
+            "differs" if c.error is None else f"{c.error:.1e}",
+            c.reference,
+            "ok" if c.passed else f"FAILED (limit {c.tolerance:g})",
+        )
+        for c in comparisons
+    ]
+    headings = ["target", "entry", "output", "inputs", ">error", "reference", "result"]
+    output.print_table(headings, rows)
 
 
 def schema(as_json: Json = False, debug: Debug = False) -> None:

@@ -13,12 +13,8 @@ from tvmpack.compiler.schedules.cpu.machine import Machine, machine_for
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget
 from tvmpack.program import CpuLevel
+from tvmpack.toolchain.host import missing_features
 
-# Where /proc/cpuinfo's name for a feature is not LLVM's, give or take punctuation.
-_KERNEL_NAMES = {
-    "sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "neon": "asimd", "fullfp16": "asimdhp",
-    "rdm": "asimdrdm", "complxnum": "fcma", "dotprod": "asimddp", "fptoint": "frint",
-}  # fmt: skip
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
@@ -51,7 +47,8 @@ def _level(target: CpuTarget, cpu: str) -> Level:
         raise InputError(message, where=target.where, remedy=suggest(cpu, cpus, "CPUs"))
     config = {"kind": "llvm", "mtriple": str(target.triple), "mcpu": cpu, "mattr": attributes}
     features = set(codegen.llvm_get_cpu_features(Target(config)))
-    for name in {f[1:] for f in target.features if f[0] == "+"} - features - set(checked):
+    added = {feature[1:] for feature in target.features if feature[0] == "+"}
+    for name in sorted(added - features - set(checked)):
         message = f'LLVM knows no {architecture} feature "{name}"'
         raise InputError(message, where=target.where, remedy=suggest(name, checked, "features"))
     if architecture == "x86_64" and "64bit" not in features:
@@ -70,14 +67,8 @@ def _checked_features(architecture: str) -> list[str]:
 
 def _host_features(checked: list[str]) -> list[str]:
     """A virtual machine may hide features that its CPU's name implies."""
-    try:
-        text = Path("/proc/cpuinfo").read_text()
-    except OSError:
+    missing = missing_features(checked)
+    if missing is None:
         return []
-    line = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
-    if line is None:
-        return []
-    flags = set(line[1].replace("_", "").split())
-    has = {name: _KERNEL_NAMES.get(name, name.replace(".", "")) in flags for name in checked}
     # Removals come last, so that nothing can imply them again.
-    return [f"+{n}" for n in checked if has[n]] + [f"-{n}" for n in checked if not has[n]]
+    return [f"+{name}" for name in checked if name not in missing] + [f"-{n}" for n in missing]

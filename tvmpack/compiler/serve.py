@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import pickle
 import signal
 import sys
 import threading
 import traceback
+from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import CompileError, InternalError, TvmpackError
@@ -15,6 +17,7 @@ from tvmpack.errors import CompileError, InternalError, TvmpackError
 
 def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable()  # so that --debug can show where a crash happened
     sys.setrecursionlimit(10_000)
     os.set_inheritable(descriptor, False)
     requests = open(os.dup(0), "rb")  # noqa: SIM115  (it is watched until the process ends)
@@ -48,20 +51,36 @@ def serve(descriptor: int) -> None:
 
 def _import_tvm_ffi_without_torch() -> None:
     """It would import PyTorch wherever that is installed, which takes seconds."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    modules: dict[str, Any] = sys.modules
+    modules["torch"] = None
     try:
         import tvm  # noqa: F401
     finally:
-        del sys.modules["torch"]
+        del modules["torch"]
 
 
 def _explained(error: Exception, step: str) -> TvmpackError:
     trace = traceback.format_exc()
     if isinstance(error, MemoryError):
         return CompileError(f"out of memory while {step}", trace=trace)
+    detail = f"{type(error).__name__}: {str(error).strip()}"[:1000]
+    if _came_from_tvm(error):
+        remedy = "If your own Python builds TIR, check that first; else please report it."
+        return CompileError(f"TVM failed while {step}", detail=detail, remedy=remedy, trace=trace)
     return InternalError(
         f"a bug in tvmpack showed while {step}",
-        detail=f"{type(error).__name__}: {error}"[:1000],
+        detail=detail,
         remedy="Please report it, with the output of --debug.",
         trace=trace,
     )
+
+
+def _came_from_tvm(error: Exception) -> bool:
+    """TVM raises built-in types, so only the frames below the last of ours can tell."""
+    package, inside = Path(__file__).parent.parent, False
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if Path(frame.f_code.co_filename).is_relative_to(package):
+            inside = False
+        elif str(frame.f_globals.get("__name__")).partition(".")[0] in ("tvm", "tvm_ffi"):
+            inside = True
+    return inside

@@ -89,7 +89,9 @@ class Document:
         line = mark.line if mark else 0
         text = self._lines[min(line, len(self._lines) - 1)]
         remedy = "Check the indentation and the brackets, here and on the line before."
-        if "\t" in text:
+        if text.lstrip().startswith("```"):
+            remedy = "Remove the lines with ```, which belong to Markdown."
+        elif "\t" in text:
             remedy = "YAML does not allow tabs there: use spaces."
         elif "${" in text or "?" in text or "{name}" in text or "{entry}" in text:
             remedy = 'Put quotes around a value with braces or "?" in it.'
@@ -111,7 +113,7 @@ class Document:
             self._line_of.update({(*key, i): n.start_mark.line for i, n in enumerate(node.value)})
             return [self._convert(item, (*key, i)) for i, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
-        return node.value if node.style else _plain(node.value)
+        return node.value if node.style else typed(node.value, key)
 
     def _mapping(self, node: yaml.Node, key: Key, merges: int) -> dict[str, Any]:
         self._values += 1
@@ -146,11 +148,16 @@ class Document:
         return result
 
 
-def _plain(text: str) -> Any:
+def typed(text: str, key: Key) -> Any:
+    """The value of a scalar without quotes."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    number: float
     if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
-        return int(text)
-    if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
-        return float(text)
-    return text
+        number = int(text)
+    elif re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
+        number = float(text)
+    else:
+        return text
+    # A revision such as 1.10 or 0123e45 must keep its spelling; the schema reads sizes from text.
+    return number if "args" in key or str(number) == text else text

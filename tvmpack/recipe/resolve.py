@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tvmpack.job import (
 from tvmpack.recipe import schema
 from tvmpack.recipe.document import Document, Key
 from tvmpack.recipe.targets import parse_target
+from tvmpack.recipe.variables import expand
 
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
 _FILE_NAME = r"\w[\w.+@ =-]{0,150}"
@@ -39,12 +40,19 @@ def load_jobs(
     need_sources: bool = True,
 ) -> list[Job]:
     """Without `need_sources`, models may be missing: a Makefile may be about to make them."""
-    return _Resolver(Document(Path(recipe)), need_sources).jobs(only, out)
+    return _Resolver(Document(Path(recipe)), only, need_sources).jobs(out)
 
 
 def default_name(stem: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")[:90] or "model"
-    return name if name[0].isalpha() and name != "tp" else f"model_{name}"
+    # Without accents, since macOS spells "é" in a file's name with two characters.
+    letters = [c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c)]
+    name = re.sub(r"[^A-Za-z0-9]+", "_", "".join(letters)).strip("_")[:90] or "model"
+    return f"model_{name}" if name[0].isdigit() or _is_reserved(name) else name
+
+
+def _is_reserved(name: str) -> bool:
+    """The runtime's own C names start with tp_."""
+    return name == "tp" or name.startswith(("tp_", "_"))
 
 
 def parse_hub(text: str, revision: str | None = None) -> HubSource:
@@ -58,45 +66,61 @@ def parse_hub(text: str, revision: str | None = None) -> HubSource:
     return HubSource(found[1], found[3], revisions.pop() if revisions else None)
 
 
-def _expand(document: Document, key: Key, value: Any) -> Any:
-    """`value` with ${VAR} and ${VAR:-default} read from the environment."""
-    if isinstance(value, dict):
-        return {name: _expand(document, (*key, name), item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(document, (*key, i), item) for i, item in enumerate(value)]
-
-    def lookup(found: re.Match[str]) -> str:
-        name, default = found[1], found[2]
-        if default is not None:
-            return os.environ.get(name) or default
-        if name not in os.environ:
-            remedy = f"Set it, or give a default, as in ${{{name}:-value}}."
-            raise document.error(key, f"the environment variable {name} is not set", remedy)
-        return os.environ[name]
-
-    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", lookup, value) if isinstance(value, str) else value
-
-
 def _path(folder: Path, text: str) -> Path:
     path = folder / os.path.expanduser(text)
     return path if os.path.exists(path) else folder / os.path.expanduser(text.replace("\\", "/"))
 
 
-class _Resolver:
-    def __init__(self, document: Document, need_sources: bool) -> None:
-        self.document, self.need_sources = document, need_sources
-        self.folder = document.path.absolute().parent
-        if isinstance(document.data, dict):
-            # Targets and toolchains wait, since their variables matter only if they are built.
-            for section in set(document.data) & {"name", "out", "functions", "files"}:
-                document.data[section] = _expand(document, (section,), document.data[section])
-        self.recipe = schema.validate(schema.Recipe, document)
+def _with_variables(document: Document, only: Sequence[str]) -> Any:
+    """The recipe's data with the variables read that this build needs, but for toolchains'."""
+    if not isinstance(document.data, dict):
+        return document.data
+    data = dict(document.data)
+    for section in ("name", "out", "functions", "files"):
+        if section in data:
+            data[section] = expand(document, (section,), data[section])
+    if isinstance(data.get("targets"), dict):
+        data["targets"] = targets = dict(data["targets"])
+        for name, settings in targets.items():
+            if not only or name in only:
+                targets[name] = expand(document, ("targets", name), settings)
+            elif isinstance(settings, dict):
+                # Its keys are still checked, but a choice that waits for a variable cannot be.
+                waiting = [k for k in ("opt_level", "precision") if "${" in str(settings.get(k))]
+                targets[name] = {k: v for k, v in settings.items() if k not in waiting}
+    return data
 
-    def jobs(self, only: Sequence[str], out: str | os.PathLike[str] | None) -> list[Job]:
-        recipe = self.recipe
+
+def _read_toolchain(name: str, document: Document, at: Key, raw: Any, where: str) -> Toolchain:
+    folder, values = document.path.absolute().parent, expand(document, at, raw)
+    settings = schema.validate(schema.Toolchain, document, values, at)
+    command = settings.cc
+    if command and isinstance(values["cc"], str) and os.path.isfile(_path(folder, values["cc"])):
+        command = [values["cc"]]  # a path with spaces
+    elif len(command) == 1 and not os.path.exists(_path(folder, command[0])):
+        # An SDK's $CC is a command with flags, inside a list too.
+        command = schema.validate(schema.Toolchain, document, {"cc": command[0]}, at).cc
+    if command and "/" in command[0]:
+        command = [str(_path(folder, command[0])), *command[1:]]
+    sysroot = _path(folder, settings.sysroot) if settings.sysroot else None
+    # A variable that is empty leaves an empty word, which a compiler takes for a file's name.
+    cc, cflags, ldflags = (
+        tuple(filter(None, words)) for words in (command, settings.cflags, settings.ldflags)
+    )
+    return Toolchain(name, cc, sysroot, cflags, ldflags, where)
+
+
+class _Resolver:
+    def __init__(self, document: Document, only: Sequence[str], need_sources: bool) -> None:
+        self.document, self.only, self.need_sources = document, only, need_sources
+        self.folder = document.path.absolute().parent
+        self.recipe = schema.validate(schema.Recipe, document, _with_variables(document, only))
+
+    def jobs(self, out: str | os.PathLike[str] | None) -> list[Job]:
+        recipe, only = self.recipe, self.only
         name = recipe.name or default_name(self.document.path.stem)
         self._check_identifier(("name",), name)
-        if name == "tp" or name.startswith(("tp_", "_")):
+        if _is_reserved(name):
             raise self.document.error(
                 ("name",), f'the name "{name}" is reserved', "Choose another."
             )
@@ -112,15 +136,14 @@ class _Resolver:
         if not re.fullmatch(_FILE_NAME, target_name):
             remedy = "Use letters, digits, dots, dashes and underscores."
             raise self.document.error(key, f'target "{target_name}" cannot name a folder', remedy)
-        values = _expand(self.document, key, settings.model_dump())
         where = self.document.where((*key, "target"))
-        target = parse_target(values["target"], values["target_host"], values["cpus"], where)
+        target = parse_target(settings.target, settings.target_host, settings.cpus, where)
         entries = self._entries(settings.precision)
         return Job(
             name=name,
             target_name=target_name,
             target=target,
-            toolchain=self._toolchain((*key, "toolchain"), values["toolchain"]),
+            toolchain=self._toolchain((*key, "toolchain"), settings.toolchain),
             opt_level=settings.opt_level,
             entries=entries,
             files=self._files(name, target_name, entries),
@@ -175,7 +198,9 @@ class _Resolver:
             )
         key = (*key, "model" if layer.model else "python")
         places["source"] = self.document.where(key)
-        revision = next((v.revision for _, v in layers[::-1] if v.revision), None)
+        # A function's revision is that of its own model, not of one that a variant brings.
+        related = [v for _, v in layers if v is layer or not v.model]
+        revision = next((v.revision for v in related[::-1] if v.revision), None)
         source = self._source(key, layer, revision, merged["args"])
         inputs = tuple((item, tuple(shape)) for item, shape in merged["inputs"].items())
         dims = tuple(merged["dims"].items())
@@ -195,6 +220,9 @@ class _Resolver:
                 raise self.document.error(key, str(reason)) from None
         if revision:
             raise self.document.error(key, '"revision" belongs to an hf:// model')
+        if layer.model and re.match(r"\w+://", layer.model):
+            remedy = "Download the file, or write hf://owner/repo/path for one on Hugging Face."
+            raise self.document.error(key, "a model cannot be read from a URL", remedy)
         if layer.model:
             return OnnxSource(self._existing(key, layer.model, "model"))
         file, _, name = (layer.python or "").rpartition(":")
@@ -212,33 +240,17 @@ class _Resolver:
         return path
 
     def _toolchain(self, key: Key, name: str | None) -> Toolchain:
-        if name is None:
+        if not name:
             return Toolchain()
         presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
-        document, at = self.document, ("toolchains", name)
         if name in self.recipe.toolchains:
-            raw = self.document.data["toolchains"][name] or {}
-        elif name in presets or os.path.isfile(_path(self.folder, name)):
-            document, at = Document(presets.get(name) or _path(self.folder, name)), ()  # type: ignore[assignment]
-            schema.validate(schema.Toolchain, document)
-            raw = document.data or {}
-        else:
+            at, raw = ("toolchains", name), self.document.data["toolchains"][name]
+            return _read_toolchain(name, self.document, at, raw, self.document.where((*at, "cc")))
+        if name not in presets and not os.path.isfile(_path(self.folder, name)):
             remedy = suggest(name, [*self.recipe.toolchains, *presets], "toolchains")
             raise self.document.error(key, f'there is no toolchain "{name}"', remedy)
-        settings = schema.Toolchain.model_validate(raw)
-        values = _expand(document, at, settings.model_dump())
-        command = values["cc"]
-        # An SDK's $CC is a command with flags.
-        if len(command) == 1 and not os.path.exists(_path(self.folder, command[0])):
-            command = shlex.split(command[0])
-        sysroot = (
-            _path(document.path.absolute().parent, values["sysroot"]) if values["sysroot"] else None
-        )
-        where = (
-            document.where((*at, "cc")) if document is self.document else self.document.where(key)
-        )
-        flags = (tuple(values["cflags"]), tuple(values["ldflags"]))
-        return Toolchain(name, tuple(map(os.path.expanduser, command)), sysroot, *flags, where)
+        document = Document(presets.get(name) or _path(self.folder, name))
+        return _read_toolchain(name, document, (), document.data, self.document.where(key))
 
     def _files(self, name: str, target: str, entries: Sequence[EntrySpec]) -> Files:
         def file_name(part: str, entry: str = "") -> str:
@@ -246,7 +258,7 @@ class _Resolver:
             text = text.replace("{name}", name).replace("{target}", target)
             text = text.replace("{entry}", entry) if entry else text
             if not re.fullmatch(_FILE_NAME, text):
-                remedy = "Give a name without folders. It may use {name}, {target} and, for graph, {entry}."
+                remedy = "Leave folders out. It may use {name}, {target} and, for graph, {entry}."
                 raise self.document.error(
                     ("files", part), f'"{text}" is no plain file name', remedy
                 )

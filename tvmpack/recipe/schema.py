@@ -19,7 +19,7 @@ from pydantic_core import PydanticCustomError
 
 from tvmpack.dims import MAX_DIM
 from tvmpack.errors import suggest
-from tvmpack.recipe.document import Document
+from tvmpack.recipe.document import Document, Key
 
 
 def _whole(value: Any) -> int | None:
@@ -73,7 +73,7 @@ def _names(value: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    return value if _whole(value) is None else _whole(value)
+    return str(value) if _whole(value) is None else _whole(value)
 
 
 def _json(*types: str, **more: Any) -> WithJsonSchema:
@@ -90,14 +90,20 @@ _TEXTS = _json("array", "string", items={"type": "string"})
 Words = Annotated[list[str], BeforeValidator(_words), _TEXTS]
 Names = Annotated[list[str], BeforeValidator(_names), _TEXTS]
 Precision = Literal["exact", "tf32", "bf16", "fp16"]
+OptLevel = Annotated[Literal[0, 1, 2, 3], BeforeValidator(_number)]
 TargetText = Annotated[Any, _json("string", "object")]
 
 # Keys that are kept for features which this release does not have.
-_RESERVED = {"offloads", "offload", "cuda_graph", "tuning"}
+_RESERVED = {"offloads", "offload", "cuda_graph", "tuning", "runner", "glibc"}
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        json_schema_extra={"patternProperties": {"^x-": {}}},
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -115,35 +121,53 @@ class Section(BaseModel):
 
 
 class Variant(Section):
-    model: str | None = Field(None, description="An ONNX file, or hf://owner/repo[@revision]/path.")
-    revision: str | None = Field(None, description="The branch, tag or commit of an hf:// model.")
-    python: str | None = Field(None, description="file.py:callable, giving TE, TIR or Relax.")
-    args: dict[str, Any] = Field({}, description="The callable's keyword arguments.")
-    inputs: dict[str, Shape] = Field({}, description="Shapes that the model leaves open.")
-    dims: dict[str, Range] = Field({}, description="A number fixes one; 1..32 bounds it.")
-    precision: Precision | None = Field(None, description="The least precision that is allowed.")
+    model: str | None = Field(
+        default=None, description="An ONNX file, or hf://owner/repo[@revision]/path."
+    )
+    revision: str | None = Field(
+        default=None, description="The branch, tag or commit of an hf:// model."
+    )
+    python: str | None = Field(
+        default=None, description="file.py:callable, giving TE, TIR or Relax."
+    )
+    args: dict[str, Any] = Field(default={}, description="The callable's keyword arguments.")
+    inputs: dict[str, Shape] = Field(default={}, description="Shapes that the model leaves open.")
+    dims: dict[str, Range] = Field(default={}, description="A number fixes one; 1..32 bounds it.")
+    precision: Precision | None = Field(
+        default=None, description="The least precision that is allowed."
+    )
 
 
 class Function(Variant):
-    variants: dict[str, Variant] = Field({}, description="Entries that override these settings.")
+    variants: dict[str, Variant] = Field(
+        default={}, description="Entries that override these settings."
+    )
 
 
 class Target(Section):
     target: TargetText = Field(description='A TVM target, such as "llvm -mcpu=native".')
-    target_host: TargetText = Field(None, description="The target of the host code.")
-    cpus: Names = Field([], description="Compile for each; the library chooses when it opens.")
-    toolchain: str | None = Field(None, description="A key of toolchains, a preset or a file.")
-    opt_level: Annotated[Literal[0, 1, 2, 3], BeforeValidator(_number)] = Field(
-        3, description="0 keeps operators apart."
+    target_host: TargetText = Field(default=None, description="The target of the host code.")
+    cpus: Names = Field(
+        default=[], description="Compile for each; the library chooses when it opens."
     )
-    precision: Precision = Field("exact", description="The least precision that is allowed.")
+    toolchain: str | None = Field(
+        default=None, description="A key of toolchains, a preset or a file."
+    )
+    opt_level: OptLevel = Field(default=3, description="0 keeps operators apart.")
+    precision: Precision = Field(
+        default="exact", description="The least precision that is allowed."
+    )
 
 
 class Toolchain(Section):
-    cc: Words = Field([], description="The C compiler's command; by default the bundled one.")
-    sysroot: str | None = Field(None, description="The root of the target's headers and libraries.")
-    cflags: Words = Field([], description="More flags for compiling.")
-    ldflags: Words = Field([], description="More flags for linking.")
+    cc: Words = Field(
+        default=[], description="The C compiler's command; by default the bundled one."
+    )
+    sysroot: str | None = Field(
+        default=None, description="The root of the target's headers and libraries."
+    )
+    cflags: Words = Field(default=[], description="More flags for compiling.")
+    ldflags: Words = Field(default=[], description="More flags for linking.")
 
 
 class Files(Section):
@@ -156,14 +180,18 @@ class Files(Section):
 class Recipe(Section):
     """A tvmpack recipe."""
 
-    name: str | None = Field(None, description="A C identifier; by default from the file's name.")
-    out: str = Field("dist", description="The folder for the bundles.")
+    name: str | None = Field(
+        default=None, description="A C identifier; by default from the file's name."
+    )
+    out: str = Field(default="dist", description="The folder for the bundles.")
     functions: dict[str, Function] = Field(min_length=1)
     targets: dict[str, Target] = Field(
-        {"native": Target(target="llvm -mcpu=native")}, min_length=1, description="One bundle each."
+        default={"native": Target(target="llvm -mcpu=native")},
+        min_length=1,
+        description="One bundle each.",
     )
     toolchains: dict[str, Toolchain] = {}
-    files: Files = Field(Files(), description="Other names for a bundle's parts.")
+    files: Files = Field(default=Files(), description="Other names for a bundle's parts.")
 
 
 S = TypeVar("S", bound=Section)
@@ -176,12 +204,13 @@ _PROBLEMS = {
 }
 
 
-def validate(section: type[S], document: Document) -> S:
+def validate(section: type[S], document: Document, data: Any, at: Key = ()) -> S:
+    """`data` is the part of `document` at the key `at`."""
     try:
-        return section.model_validate(document.data)
+        return section.model_validate(data)
     except ValidationError as failure:
         error = failure.errors()[0]
-    key, context = error["loc"], error.get("ctx", {})
+    key, context = (*at, *error["loc"]), error.get("ctx", {})
     name = ".".join(map(str, key))
     if error["type"] == "unknown_key":
         inside = f" in {name}" if name else ""

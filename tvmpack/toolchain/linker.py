@@ -46,18 +46,20 @@ class Linker:
 
     def check(self) -> None:
         """Before the slow work: does the compiler exist, and build for this target's machine?"""
-        if not self.toolchain.cc:
+        cc, sysroot = self.toolchain.cc, self.toolchain.sysroot
+        flags = [*self.toolchain.cflags, *self.toolchain.ldflags]
+        if not (cc or sysroot or flags):
             return
-        compiler, sysroot = self.toolchain.cc[0], self.toolchain.sysroot
         bundled = 'or remove "toolchain" to use the bundled compiler.'
-        if not shutil.which(self.job.folder / compiler if "/" in compiler else compiler):
-            raise self._error(f'its compiler "{compiler}" is not found', f"Install it, {bundled}")
+        if cc and not shutil.which(cc[0]):
+            raise self._error(f'its compiler "{cc[0]}" is not found', f"Install it, {bundled}")
         if sysroot and not sysroot.is_dir():
             raise self._error(f"its sysroot {sysroot} is not a folder", "Correct the path.")
         probe, library = self.work / "probe.c", self.work / "probe.so"
         probe.write_text("#include <pthread.h>\nint probe(void) { return 0; }\n")
-        flags = [*self.toolchain.cflags, *self.toolchain.ldflags]
         self._run("its compiler cannot link", ["-shared", "-fPIC", probe, *flags, "-o", library])
+        if not library.is_file():
+            raise self._error("its compiler wrote no library", f'Check "cc", {bundled}')
         built, wanted = elf.architecture(library), self.job.target.triple.architecture
         if built != wanted:
             problem = f"it is for {wanted}, but its compiler builds for {built}"
@@ -78,7 +80,7 @@ class Linker:
             "-fwrapv",
             "-fvisibility=hidden",
             "-iquote",
-            RUNTIME_FOLDER,
+            str(RUNTIME_FOLDER),
         ]
         self._run(
             "its C code did not compile",
@@ -92,7 +94,8 @@ class Linker:
             "--no-undefined",
             "--as-needed",
         ]
-        arguments = ["-shared", "-s", "-O2", *self.toolchain.cflags, compiled, *objects]
+        arguments: list[str | Path] = ["-shared", "-s", "-O2", *self.toolchain.cflags]
+        arguments += [compiled, *objects]
         arguments += [f"-Wl,{flag}" for flag in linker_flags]
         arguments += [*self.toolchain.ldflags, "-lm", "-lpthread", "-ldl", "-o", library]
         self._run("its library did not link", arguments)

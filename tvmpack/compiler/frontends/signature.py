@@ -78,8 +78,16 @@ class Dimensions:
         return tuple(shape)
 
     def check_all_used(self) -> None:
-        for name in self._ranges:
-            if name not in self._used:
+        for name, (low, high) in self._ranges.items():
+            # A variant's "inputs" may fix a dimension that its function bounds.
+            fixed = self._renamed.get(name)
+            if isinstance(fixed, int) and name not in self._used:
+                if not low <= fixed <= high:
+                    raise InputError(
+                        f'"inputs" fixes "{name}" at {fixed}, outside its range {low}..{high}',
+                        where=self._spec.places.get(f"dims.{name}", ""),
+                    )
+            elif name not in self._used:
                 raise InputError(
                     f'entry "{self._spec.name}" has no dimension "{name}"',
                     where=self._spec.places.get(f"dims.{name}", ""),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from tvmpack.dtypes import DTYPES
 
 _READ_ONLY = 1
+_VERSIONED = b"dltensor_versioned"
 
 
 class DLDataType(ctypes.Structure):
@@ -44,6 +46,8 @@ class _Versioned(ctypes.Structure):
     )
 
 
+_TENSOR_OFFSET = _Versioned.tensor.offset
+
 # Prototypes of our own, since other packages set different types on `ctypes.pythonapi`.
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -53,36 +57,49 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
 )
 
 
-class Borrowed:
-    """The address of a `DLTensor`, valid while this object lives. Raises TypeError or BufferError."""
+def borrow(tensor: Any, for_writing: bool) -> tuple[int, object]:
+    """The address of a `DLTensor`, and the object that keeps it valid.
 
-    __slots__ = ("_capsule", "address", "read_only")
-
-    def __init__(self, tensor: Any, *, for_writing: bool = False) -> None:
-        if isinstance(tensor, np.generic):
-            tensor = np.asarray(tensor)
-        if not hasattr(tensor, "__dlpack__"):
-            raise TypeError(
-                f"it is a {type(tensor).__name__}, not a NumPy, PyTorch or DLPack tensor"
-            )
-        if getattr(tensor, "requires_grad", False) and not for_writing:
-            tensor = tensor.detach()
-        if isinstance(tensor, np.ndarray) and not for_writing and not _is_exportable(tensor):
-            tensor = np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
+    Raises TypeError, BufferError, or whatever the tensor's own library does.
+    """
+    torch = sys.modules.get("torch")
+    if isinstance(tensor, np.ndarray):
         try:
-            self._capsule = tensor.__dlpack__(max_version=(1, 0))
+            capsule = tensor.__dlpack__(max_version=(1, 0))
+        except BufferError:
+            if for_writing:
+                raise
+            # DLPack has neither byte orders nor strides that split an element.
+            copy = np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
+            capsule = copy.__dlpack__(max_version=(1, 0))
+        if not for_writing or tensor.flags.writeable:
+            return _capsule_pointer(capsule, _VERSIONED) + _TENSOR_OFFSET, capsule
+    elif torch and isinstance(tensor, torch.Tensor):
+        capsule = _from_torch(torch, tensor, for_writing)
+    elif isinstance(tensor, np.generic) and not for_writing:
+        return borrow(np.asarray(tensor), for_writing)
+    elif hasattr(tensor, "__dlpack__"):
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 0))
         except TypeError:
-            self._capsule = tensor.__dlpack__()
-        name = _capsule_name(self._capsule)
-        self.address: int = _capsule_pointer(self._capsule, name)
-        self.read_only = False
-        if name == b"dltensor_versioned":
-            self.read_only = bool(_Versioned.from_address(self.address).flags & _READ_ONLY)
-            self.address += _Versioned.tensor.offset
+            capsule = tensor.__dlpack__()
+    else:
+        raise TypeError(f"it is a {type(tensor).__name__}, not a NumPy, PyTorch or DLPack tensor")
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    if name != _VERSIONED:
+        return address, capsule
+    if for_writing and _Versioned.from_address(address).flags & _READ_ONLY:
+        raise BufferError("it is read-only")
+    return address + _TENSOR_OFFSET, capsule
 
 
-def _is_exportable(array: np.ndarray[Any, Any]) -> bool:
-    """DLPack has neither byte orders nor strides that split an element."""
-    size = array.itemsize or 1
-    whole = array.flags.c_contiguous or all(step % size == 0 for step in array.strides)
-    return array.dtype.isnative and whole
+def _from_torch(torch: Any, tensor: Any, for_writing: bool) -> object:
+    if tensor.requires_grad or tensor.is_neg():
+        if for_writing:
+            raise BufferError("it requires a gradient, or is a negated view")
+        # A negated view's memory holds the opposite of its values.
+        tensor = tensor.detach().resolve_neg()
+    # Several times quicker than __dlpack__, whose extra work is for other devices and subclasses.
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu
+    return torch.to_dlpack(tensor) if plain else tensor.__dlpack__()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -11,17 +13,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tvmpack.bundle import Bundle
-from tvmpack.dlpack import Borrowed, DLDataType
+from tvmpack.dlpack import DLDataType, borrow
+from tvmpack.dtypes import itemsize
 from tvmpack.errors import ArgumentError, BundleError, suggest
 from tvmpack.triple import Triple
 
 _BAD_ARGUMENT = 1
+_CACHE_LINE = 64
+# Smaller outputs gain less from alignment than it costs to arrange.
+_ALIGN_FROM_BYTES = 1 << 16
+_pack_pointer = struct.Struct("P").pack
 _Trace = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_double)
 
 
@@ -100,23 +108,22 @@ _loaded: dict[Path, list[tuple[int, int]]] = {}
 
 
 def _open_library(bundle: Bundle) -> ctypes.CDLL:
-    path, triple = (
-        bundle.path / bundle.manifest["library"],
-        str(bundle.manifest["target"].get("triple")),
-    )
+    path = bundle.path / bundle.manifest["library"]
+    triple = str(bundle.manifest["target"].get("triple"))
     if not triple.startswith(f"{Triple.host().architecture}-"):
         message = f"{bundle.path} is for {triple}, but this machine is {Triple.host()}"
         raise BundleError(message, remedy="Run it on such a machine, or build for this one.")
     try:
-        status, recorded = path.stat(), bundle.manifest["files"].get(path.name)
+        status = path.stat()
         # The dynamic loader dies of SIGBUS on a library that is cut short.
-        if isinstance(recorded, dict) and status.st_size < _loadable_size(path):
-            raise OSError(f"it is cut short, at {status.st_size} of {recorded.get('bytes')} bytes")
-        # It also knows libraries by their paths, so a rebuilt one needs a new spelling.
+        if status.st_size < _loadable_size(path):
+            raise OSError(f"it is cut short, at {status.st_size} bytes")
+        # It also knows libraries by their paths, so a rebuilt one needs a new spelling. The plain
+        # spelling is never used, since another loader may have opened an older file by it.
         versions = _loaded.setdefault(path, [])
         if (status.st_dev, status.st_ino) not in versions:
             versions.append((status.st_dev, status.st_ino))
-        dots = "./" * versions.index((status.st_dev, status.st_ino))
+        dots = "./" * (1 + versions.index((status.st_dev, status.st_ino)))
         return ctypes.CDLL(f"{path.parent}/{dots}{path.name}")
     except OSError as error:
         message = f"cannot load {path}: {error.strerror or error}"
@@ -151,17 +158,18 @@ class Library(Mapping[str, "Function"]):
     """An open bundle: a mapping from its entries' and functions' names to callables."""
 
     def __init__(self, location: str | os.PathLike[str], threads: int | None = None) -> None:
-        if threads is not None and not (isinstance(threads, int) and 0 <= threads < 2**31):
+        if threads is not None and not (isinstance(threads, Integral) and 0 <= threads < 2**31):
             raise ArgumentError(f"threads must be a positive whole number, not {threads!r}")
         self.bundle = Bundle.open(location)
         self._api = api = _Api(self.bundle)
         self._handle = c_void_p()
         params = os.fsencode(self.bundle.path / self.bundle.manifest["params"])
-        options = _Options(ctypes.sizeof(_Options), threads or 0)
+        options = _Options(ctypes.sizeof(_Options), int(threads or 0))
         api.check(api.open(params, byref(options), byref(self._handle)))
         self._close = weakref.finalize(self, api.close, self._handle)
         self._close.atexit = False  # a daemon thread may still be in a call
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock, self._closed = threading.Lock(), False
+        _libraries.add(self)
         self._by_address: dict[int, Signature] = {}
         while address := api.signature(len(self._by_address)):
             self._by_address[address] = _signature_at(address)
@@ -177,6 +185,16 @@ class Library(Mapping[str, "Function"]):
             raise _UnknownEntry(f'the bundle has no entry "{name}"', remedy=remedy)
         return Function(self, name, self._names[name])
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    # A mapping compares its items, and cannot be hashed; a handle is only equal to itself.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
@@ -191,18 +209,13 @@ class Library(Mapping[str, "Function"]):
 
     def close(self) -> None:
         """Free the threads and memory now, once calls in progress have ended."""
-        with self._turn():
+        with self._lock:
             self._close()
-
-    def _turn(self) -> threading.Lock:
-        # A lock that was held during a fork would never be released in the child.
-        if self._process != os.getpid():
-            self._lock, self._process = threading.Lock(), os.getpid()
-        return self._lock
+            self._closed = True
 
     def _use(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self._turn():
-            if not self._close.alive:
+        with self._lock:
+            if self._closed:
                 raise BundleError("the library has been closed")
             return function(self._handle, *arguments)
 
@@ -226,6 +239,18 @@ class Library(Mapping[str, "Function"]):
             self._use(self._api.set_trace, None, None)
 
 
+_libraries: weakref.WeakSet[Library] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A lock that was held during a fork would never be released in the child."""
+    for library in _libraries:
+        library._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 class _UnknownEntry(ArgumentError, KeyError):
     pass
 
@@ -238,37 +263,38 @@ class Function:
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """Inputs go by position, by name, or as one mapping. Several outputs come as a tuple."""
-        library, api = self._library, self._library._api
+        library, variants = self._library, self.variants
+        owners: list[object] = []
         inputs = self._in_order(args, named)
-        borrowed = [self._borrow("input", i, tensor) for i, tensor in enumerate(inputs)]
-        pointers = _addresses(borrowed)
-        signature = self._resolve(pointers)
-        name = signature.name.encode()
+        pointers = self._borrow("input", inputs, owners)
+        # The run checks the rest, but cannot tell a missing input from a missing output.
+        known = len(variants) == 1 and len(inputs) == len(variants[0].inputs)
+        signature = variants[0] if known else self._resolve(pointers, len(inputs))
         if out is None:
-            torch = _torch_among(inputs)
-            outputs = [
-                self._allocate(signature, i, pointers) for i in range(len(signature.outputs))
-            ]
+            count = len(signature.outputs)
+            outputs = [self._allocate(signature, i, pointers) for i in range(count)]
         else:
-            torch, outputs = None, list(out) if isinstance(out, tuple | list) else [out]
-        borrowed += [self._borrow("output", i, tensor) for i, tensor in enumerate(outputs)]
-        api.check(library._use(api.run, name, _addresses(borrowed), len(borrowed)))
-        results = [torch.from_numpy(array) for array in outputs] if torch else outputs
-        return results[0] if len(results) == 1 else tuple(results)
+            outputs = list(out) if isinstance(out, (tuple, list)) else [out]
+        pointers += self._borrow("output", outputs, owners)
+        if status := library._use(library._api.run, signature.name.encode(), pointers, len(owners)):
+            library._api.check(status)
+        if out is None and (torch := _torch_among(inputs)):
+            outputs = [torch.from_numpy(array) for array in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def resolve(self, /, *args: Any, **named: Any) -> Signature:
         """The entry that these inputs would run."""
         inputs = self._in_order(args, named)
-        borrowed = [self._borrow("input", i, tensor) for i, tensor in enumerate(inputs)]
-        return self._resolve(_addresses(borrowed))
+        owners: list[object] = []
+        return self._resolve(self._borrow("input", inputs, owners), len(inputs))
 
-    def _resolve(self, pointers: ctypes.Array[c_void_p]) -> Signature:
+    def _resolve(self, pointers: bytes, count: int) -> Signature:
         api, found = self._library._api, c_void_p()
-        api.check(api.resolve(self.name.encode(), pointers, len(pointers), byref(found)))
+        api.check(api.resolve(self.name.encode(), pointers, count, byref(found)))
         return self._library._by_address[found.value or 0]
 
     def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-        if len(args) == 1 and isinstance(args[0], Mapping):
+        if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
             args, named = (), {**args[0], **named}
         if not named:
             return list(args)
@@ -284,30 +310,43 @@ class Function:
             raise ArgumentError(f"{self.name}: no value is given for input {', '.join(missing)}")
         return [*args, *(named[name] for name in names[len(args) :])]
 
-    def _borrow(self, side: str, position: int, tensor: Any) -> Borrowed:
-        try:
-            borrowed = Borrowed(tensor, for_writing=side == "output")
-            if borrowed.read_only and side == "output":
-                raise BufferError("it is read-only")
-        except (TypeError, BufferError, RuntimeError) as error:
-            infos = getattr(self.variants[0], f"{side}s")
-            label = f'"{infos[position].name}"' if position < len(infos) else position
-            raise ArgumentError(f"{self.name}: {side} {label} cannot be used: {error}") from None
-        return borrowed
+    def _borrow(self, side: str, tensors: Sequence[Any], owners: list[object]) -> bytes:
+        """A C array of `DLTensor` pointers. What keeps each one valid is added to `owners`."""
+        pointers = b""
+        for position, tensor in enumerate(tensors):
+            try:
+                address, owner = borrow(tensor, side == "output")
+            except (TypeError, ValueError, BufferError, RuntimeError) as error:
+                infos = getattr(self.variants[0], f"{side}s")
+                label = f'"{infos[position].name}"' if position < len(infos) else position
+                message = f"{self.name}: {side} {label} cannot be used: {error}"
+                raise ArgumentError(message) from None
+            owners.append(owner)
+            pointers += _pack_pointer(address)
+        return pointers
 
-    def _allocate(self, signature: Signature, position: int, inputs: ctypes.Array[c_void_p]) -> Any:
-        api, info = self._library._api, signature.outputs[position]
-        shape = (c_int64 * len(info.shape))()
-        api.check(api.output_shape(signature.name.encode(), inputs, len(inputs), position, shape))
+    def _allocate(self, signature: Signature, position: int, inputs: bytes) -> Any:
+        info = signature.outputs[position]
+        shape: Any = info.shape
+        if str in map(type, shape):
+            api, sizes = self._library._api, (c_int64 * len(shape))()
+            name, count = signature.name.encode(), len(signature.inputs)
+            api.check(api.output_shape(name, inputs, count, position, sizes))
+            shape = sizes[:]
         try:
-            return np.empty(shape[:], info.dtype)
+            return _empty(shape, info.dtype)
         except (MemoryError, ValueError):
-            message = f'{self.name}: out of memory for output "{info.name}" of shape {shape[:]}'
+            message = f'{self.name}: out of memory for output "{info.name}" of shape {list(shape)}'
             raise BundleError(message) from None
 
 
-def _addresses(tensors: Sequence[Borrowed]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(tensors))(*[tensor.address for tensor in tensors])
+def _empty(shape: Sequence[int], dtype: str) -> Any:
+    """NumPy puts a large array 16 bytes into a cache line, where every wide store spans two."""
+    size = math.prod(shape) * itemsize(dtype)
+    if size < _ALIGN_FROM_BYTES:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _CACHE_LINE, "uint8")
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
 
 def _torch_among(tensors: Sequence[Any]) -> Any:

@@ -13,9 +13,9 @@ from tvmpack.program import Call, Entry, Kernel, Program, Tensor, kernel_symbol
 
 HEADER_NAME = "api.h"
 _API = (
-    "open open_memory close error run sync signature resolve output_shape threads arena_size "
-    "set_trace"
-).split()
+    "open", "open_memory", "close", "error", "run", "sync", "signature", "resolve",
+    "output_shape", "threads", "arena_size", "set_trace",
+)  # fmt: skip
 
 
 def exported_symbols(program: Program) -> list[str]:
@@ -72,9 +72,8 @@ class _Writer:
             yield from (f"int {name}(void *, void *, int32_t, void *);" for name in names)
             yield f"static const tp_packed tp_kernel{number}[] = {{{', '.join(names)}}};"
             return
-        types = [f"{DTYPES[dtype].c_type} *" for dtype in kernel.dtypes] + [
-            "int64_t"
-        ] * kernel.sizes
+        types = [f"{DTYPES[dtype].c_type} *" for dtype in kernel.dtypes]
+        types += ["int64_t"] * kernel.sizes
         args = [f"t[{i}]" for i in range(len(kernel.dtypes))]
         args += [f"sizes[{i}]" for i in range(kernel.sizes)]
         names = [f"tp_kernel{number}_{level}" for level in levels]
@@ -90,7 +89,8 @@ class _Writer:
             return c_text.size(d, entry.symbols)
 
         sizes = "TP_OPTIONAL const int64_t *d"
-        yield f"static const char *tp_shapes_{entry.name}({sizes}, TP_OPTIONAL int64_t *axes) {{"
+        shapes, plan, run = _entry_functions(entry)
+        yield f"static const char *{shapes}({sizes}, TP_OPTIONAL int64_t *axes) {{"
         axes = [axis for tensor in entry.inputs + entry.outputs for axis in tensor.shape]
         yield from (f"    axes[{i}] = {size(axis)};" for i, axis in enumerate(axes))
         for rule in entry.requirements:
@@ -98,14 +98,14 @@ class _Writer:
             yield f"        return {c_text.string(rule.message)};"
         yield "    return NULL;\n}\n"
 
-        yield f"static int64_t tp_plan_{entry.name}({sizes}, TP_OPTIONAL int64_t *slots) {{"
+        yield f"static int64_t {plan}({sizes}, TP_OPTIONAL int64_t *slots) {{"
         yield from (f"    slots[{i}] = {size(slot)};" for i, slot in enumerate(entry.slots))
         yield "    int64_t scratch = 0;"
         for scratch in dict.fromkeys(call.scratch for call in entry.calls if call.scratch != 0):
             yield f"    scratch = tp_max(scratch, {size(scratch)});"
         yield "    return scratch;\n}\n"
 
-        yield f"static int tp_run_{entry.name}(tp_run *run) {{"
+        yield f"static int {run}(tp_run *run) {{"
         yield f"    {sizes} = run->d;"
         for call in entry.calls:
             pointers = [self._pointer(entry, tensor) for tensor in call.tensors]
@@ -161,17 +161,24 @@ class _Writer:
             yield f"TP_EXPORT int __tvm_ffi_{name}(TP_OPTIONAL void *handle, const void *args,"
             yield "        int32_t count, TP_OPTIONAL void *result) {"
             yield f'    return tp_ffi_call("{name}", args, count);\n}}\n'
-        for call, name in graph_json.classic_functions(self.program).items():
+        for number, (call, name) in enumerate(graph_json.classic_functions(self.program).items()):
             count = len(call.tensors)
             sizes = ", ".join(str(dims.product(t.shape) * itemsize(t.dtype)) for t in call.tensors)
             pointers = [f"run->io[{i}]" for i in range(count)]
-            yield f"static int tp_{name}(tp_run *run) {{"
+            yield f"static int tp_node{number}(tp_run *run) {{"
             yield f"    return {self._launch(call, pointers, [])};\n}}"
             yield f"TP_EXPORT int {name}(const void *args, const int *codes, int count,"
-            yield "        TP_OPTIONAL void *ret, TP_OPTIONAL int *ret_code, TP_OPTIONAL void *self) {"
+            yield "        TP_OPTIONAL void *ret, TP_OPTIONAL int *ret_code,"
+            yield "        TP_OPTIONAL void *resource) {"
             yield f"    static const int64_t bytes[] = {{{sizes}}};"
-            yield f'    static const tp_node node = {{"{name}", {count}, bytes, {call.scratch}, tp_{name}}};'
+            yield "    static const tp_node node = {"
+            yield f'        "{name}", {count}, bytes, {call.scratch}, tp_node{number}}};'
             yield "    return tp_classic_call(&node, args, codes, count);\n}\n"
+
+
+def _entry_functions(entry: Entry) -> list[str]:
+    # No name in the runtime starts like these, whatever the entry is called.
+    return [f"tp_entry_{job}_{entry.name}" for job in ("shapes", "plan", "run")]
 
 
 def _entry_table(entry: Entry) -> Iterator[str]:
@@ -186,5 +193,6 @@ def _entry_table(entry: Entry) -> Iterator[str]:
         "{{{}, {}, {}, {}, {}, {}, {}}}".format(c_text.string(s.name), *s.interval, *source)
         for s, source in zip(entry.symbols, entry.symbol_sources, strict=True)
     ]
-    yield f"      }}}},\n     {entry.looseness}, {len(symbols)}, {c_text.array('const tp_symbol', symbols)},"
-    yield f"     {len(entry.slots)}, tp_shapes_{entry.name}, tp_plan_{entry.name}, tp_run_{entry.name}}},"
+    yield "      }},"
+    yield f"     {entry.looseness}, {len(symbols)}, {c_text.array('const tp_symbol', symbols)},"
+    yield f"     {len(entry.slots)}, {', '.join(_entry_functions(entry))}}},"

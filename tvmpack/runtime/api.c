@@ -33,7 +33,8 @@ TP_EXPORT int TP_API(sync)(tp_model *model) {
 }
 
 TP_EXPORT const tvmpack_signature *TP_API(signature)(int32_t index) {
-    return index >= 0 && index < tp_library.entry_count ? &tp_library.entries[index].signature : NULL;
+    bool exists = index >= 0 && index < tp_library.entry_count;
+    return exists ? &tp_library.entries[index].signature : NULL;
 }
 
 TP_EXPORT int TP_API(resolve)(const char *entry, DLTensor *const *inputs, int32_t count,
@@ -60,7 +61,12 @@ TP_EXPORT int TP_API(output_shape)(const char *entry, DLTensor *const *inputs, i
     return 0;
 }
 
-TP_EXPORT int32_t TP_API(threads)(const tp_model *model) { return model ? model->threads : 0; }
+TP_EXPORT int32_t TP_API(threads)(const tp_model *model) {
+    if (!model)
+        return 0;
+    tp_notice_fork((tp_model *)model);
+    return model->threads;
+}
 
 TP_EXPORT size_t TP_API(arena_size)(const tp_model *model) { return model ? model->arena_size : 0; }
 

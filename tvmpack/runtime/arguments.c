@@ -2,6 +2,7 @@
 
 typedef struct {
     const tp_entry *entry;
+    bool quiet; /* while variants are tried: a misfit is then no error, and needs no message */
     int64_t d[TP_MAX_SYMBOLS];
     int64_t axes[TP_MAX_AXES]; /* of all its tensors, one after another */
 } tp_binding;
@@ -35,16 +36,19 @@ static void tp_append_sizes(tp_text *out, const tp_binding *binding) {
                   binding->d[i]);
 }
 
-static int tp_bad_argument(const tp_entry *entry, int32_t position, const char *problem) {
+static int tp_bad_argument(const tp_binding *binding, int32_t position, const char *problem) {
+    if (binding->quiet)
+        return TVMPACK_BAD_ARGUMENT;
     tp_text out = {.length = 0};
-    tp_append_argument(&out, entry, position);
+    tp_append_argument(&out, binding->entry, position);
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s%s", out.text, problem);
 }
 
-/* `binding` is NULL while the dimensions are not known. */
-static int tp_mismatch(const tp_entry *entry, int32_t position, const DLTensor *tensor,
-                       const tp_binding *binding) {
-    const tvmpack_tensor_info *info = &entry->signature.tensors[position];
+static int tp_mismatch(const tp_binding *binding, int32_t position, const DLTensor *tensor,
+                       bool sizes_known) {
+    if (binding->quiet)
+        return TVMPACK_BAD_ARGUMENT;
+    const tvmpack_tensor_info *info = &binding->entry->signature.tensors[position];
     tp_text out = {.length = 0};
     tp_append(&out, "must be ");
     tp_append_type(&out, info->dtype);
@@ -52,25 +56,27 @@ static int tp_mismatch(const tp_entry *entry, int32_t position, const DLTensor *
     for (int32_t axis = 0; axis < info->ndim; axis++)
         tp_append(&out, "%s%s", axis ? ", " : "", info->sizes[axis]);
     tp_append(&out, "]");
-    if (binding)
+    if (sizes_known)
         tp_append_sizes(&out, binding);
     tp_append(&out, ", but is ");
     tp_append_type(&out, tensor->dtype);
     tp_append_shape(&out, tensor->shape, tensor->ndim);
-    return tp_bad_argument(entry, position, out.text);
+    return tp_bad_argument(binding, position, out.text);
 }
 
-static int tp_check_kind(const tp_entry *entry, int32_t position, const DLTensor *tensor) {
-    const tvmpack_tensor_info *info = &entry->signature.tensors[position];
+static int tp_check_kind(const tp_binding *binding, int32_t position, const DLTensor *tensor) {
+    const tvmpack_tensor_info *info = &binding->entry->signature.tensors[position];
     if (!tensor)
-        return tp_bad_argument(entry, position, "is NULL");
+        return tp_bad_argument(binding, position, "is NULL, or not a tensor");
     if (tensor->ndim < 0 || tensor->ndim > 64 || (tensor->ndim && !tensor->shape))
-        return tp_bad_argument(entry, position, "has no valid shape");
+        return tp_bad_argument(binding, position, "has no valid shape");
     if (tensor->device.device_type != kDLCPU && tensor->device.device_type != kDLCUDAHost)
-        return tp_bad_argument(entry, position, "is not in the CPU's memory (kDLCPU)");
+        return tp_bad_argument(binding, position, "is not in the CPU's memory (kDLCPU)");
     bool same_type = tensor->dtype.code == info->dtype.code &&
                      tensor->dtype.bits == info->dtype.bits && tensor->dtype.lanes == 1;
-    return same_type && tensor->ndim == info->ndim ? 0 : tp_mismatch(entry, position, tensor, NULL);
+    if (!same_type || tensor->ndim != info->ndim)
+        return tp_mismatch(binding, position, tensor, false);
+    return 0;
 }
 
 static const int64_t *tp_bound_shape(const tp_binding *binding, int32_t position) {
@@ -86,41 +92,64 @@ static int tp_check_shapes(const tp_binding *binding, DLTensor *const *tensors, 
     for (int32_t i = start; i < stop; i++)
         for (int32_t axis = 0; axis < tensors[i]->ndim; axis++)
             if (tensors[i]->shape[axis] != *wanted++)
-                return tp_mismatch(binding->entry, i, tensors[i], binding);
+                return tp_mismatch(binding, i, tensors[i], true);
     return 0;
 }
 
-static int tp_check_count(const tvmpack_signature *signature, int32_t count, bool with_outputs) {
+static int tp_check_count(const tp_binding *binding, int32_t count, bool with_outputs) {
+    const tvmpack_signature *signature = &binding->entry->signature;
     int32_t wanted = signature->input_count + (with_outputs ? signature->output_count : 0);
     if (count == wanted)
         return 0;
+    if (binding->quiet)
+        return TVMPACK_BAD_ARGUMENT;
+    const char *things = with_outputs ? "tensors, inputs then outputs" : "inputs";
+    if (wanted == 1)
+        things = with_outputs ? "tensor" : "input";
     tp_text names = {.length = 0};
     for (int32_t i = 0; i < wanted; i++)
         tp_append(&names, "%s%s", i ? ", " : "", signature->tensors[i].name);
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s takes %d %s (%s), but got %d", signature->name,
-                   (int)wanted, with_outputs ? "tensors, inputs then outputs" : "inputs",
-                   names.text, (int)count);
+                   (int)wanted, things, names.text, (int)count);
+}
+
+static int tp_out_of_range(const tp_binding *binding, const tp_symbol *symbol, int64_t value) {
+    if (binding->quiet)
+        return TVMPACK_BAD_ARGUMENT;
+    tp_text out = {.length = 0};
+    tp_append(&out, "has %s = %" PRId64 " on axis %d, outside its range %" PRId64 "..%" PRId64,
+              symbol->name, value, (int)symbol->axis, symbol->low, symbol->high);
+    return tp_bad_argument(binding, symbol->input, out.text);
+}
+
+static bool tp_has_negative_axis(const tp_binding *binding) {
+    const tvmpack_signature *signature = &binding->entry->signature;
+    const int64_t *end = tp_bound_shape(binding, signature->input_count + signature->output_count);
+    for (const int64_t *axis = binding->axes; axis < end; axis++)
+        if (*axis < 0)
+            return true;
+    return false;
 }
 
 static int tp_bind_inputs(tp_binding *binding, DLTensor *const *tensors) {
     const tp_entry *entry = binding->entry;
     for (int32_t i = 0; i < entry->signature.input_count; i++)
-        TP_TRY(tp_check_kind(entry, i, tensors[i]));
+        TP_TRY(tp_check_kind(binding, i, tensors[i]));
     for (int32_t i = 0; i < entry->symbol_count; i++) {
         const tp_symbol *symbol = &entry->symbols[i];
         int64_t size = tp_max(tensors[symbol->input]->shape[symbol->axis], -TP_HUGE);
         int64_t value = binding->d[i] = (tp_min(size, TP_HUGE) - symbol->shift) / symbol->scale;
-        if (value < symbol->low || value > symbol->high) {
-            tp_text out = {.length = 0};
-            tp_append(&out, "has %s = %" PRId64 " on axis %d, outside its range %" PRId64 "..%" PRId64,
-                      symbol->name, value, (int)symbol->axis, symbol->low, symbol->high);
-            return tp_bad_argument(entry, symbol->input, out.text);
-        }
+        if (value < symbol->low || value > symbol->high)
+            return tp_out_of_range(binding, symbol, value);
     }
     const char *broken = entry->shapes(binding->d, binding->axes);
     TP_TRY(tp_check_shapes(binding, tensors, 0, entry->signature.input_count));
+    if (!broken && tp_has_negative_axis(binding))
+        broken = "an output would have a negative size";
     if (!broken)
         return 0;
+    if (binding->quiet)
+        return TVMPACK_BAD_ARGUMENT;
     tp_text sizes = {.length = 0};
     tp_append_sizes(&sizes, binding);
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: the inputs' sizes do not suit the model%s: %s",
@@ -130,7 +159,7 @@ static int tp_bind_inputs(tp_binding *binding, DLTensor *const *tensors) {
 static int tp_bind_entry(tp_binding *binding, const tp_entry *entry, DLTensor *const *tensors,
                          int32_t count, bool with_outputs) {
     binding->entry = entry;
-    TP_TRY(tp_check_count(&entry->signature, count, with_outputs));
+    TP_TRY(tp_check_count(binding, count, with_outputs));
     return tp_bind_inputs(binding, tensors);
 }
 
@@ -142,36 +171,50 @@ static int tp_unknown_entry(const char *name) {
                    names.text);
 }
 
+static int tp_explain_misfits(tp_binding *binding, const char *function, DLTensor *const *tensors,
+                              int32_t count, bool with_outputs) {
+    tp_text reasons = {.length = 0};
+    for (int32_t i = 0; i < tp_library.entry_count; i++) {
+        const tp_entry *entry = &tp_library.entries[i];
+        if (!strcmp(entry->signature.function, function) &&
+            tp_bind_entry(binding, entry, tensors, count, with_outputs))
+            tp_append(&reasons, "\n  %s", tp_error());
+    }
+    if (!reasons.length)
+        return tp_unknown_entry(function);
+    return tp_fail(TVMPACK_BAD_ARGUMENT, "no variant of %s fits:%s", function, reasons.text);
+}
+
 static int tp_choose_variant(tp_binding *binding, const char *function, DLTensor *const *tensors,
                              int32_t count, bool with_outputs) {
     const tp_entry *best = NULL;
-    tp_text reasons, tied;
-    reasons.length = tied.length = 0;
+    tp_text tied;
+    tied.length = 0;
+    binding->quiet = true;
     for (int32_t i = 0; i < tp_library.entry_count; i++) {
         const tp_entry *entry = &tp_library.entries[i];
-        if (strcmp(entry->signature.function, function))
+        if (strcmp(entry->signature.function, function) ||
+            tp_bind_entry(binding, entry, tensors, count, with_outputs))
             continue;
-        if (tp_bind_entry(binding, entry, tensors, count, with_outputs))
-            tp_append(&reasons, "\n  %s", tp_error());
-        else if (!best || entry->looseness < best->looseness)
+        if (!best || entry->looseness < best->looseness)
             best = entry, tied.length = 0;
         else if (entry->looseness == best->looseness)
             tp_append(&tied, ", %s", entry->signature.name);
     }
-    if (best && tied.length)
+    binding->quiet = false;
+    if (!best)
+        return tp_explain_misfits(binding, function, tensors, count, with_outputs);
+    if (tied.length)
         return tp_fail(TVMPACK_BAD_ARGUMENT,
                        "these variants of %s fit equally well: %s%s; call one by its own name",
                        function, best->signature.name, tied.text);
-    if (best)
-        return tp_bind_entry(binding, best, tensors, count, with_outputs);
-    if (reasons.length)
-        return tp_fail(TVMPACK_BAD_ARGUMENT, "no variant of %s fits:%s", function, reasons.text);
-    return tp_unknown_entry(function);
+    return tp_bind_entry(binding, best, tensors, count, with_outputs);
 }
 
 /* Find the entry for a name and its inputs, and the sizes that they give it. */
 static int tp_bind(tp_binding *binding, const char *name, DLTensor *const *tensors, int32_t count,
                    bool with_outputs) {
+    binding->quiet = false;
     if (!name || (count > 0 && !tensors))
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the entry's name or the list of tensors is NULL");
     for (int32_t i = 0; i < tp_library.entry_count; i++)

@@ -13,7 +13,8 @@ static tp_extent tp_extent_of(const DLTensor *tensor) {
     tp_extent extent = {.data = (char *)((uintptr_t)tensor->data + (uintptr_t)tensor->byte_offset)};
     extent.dense = (uintptr_t)extent.data % (uintptr_t)item == 0;
     for (int32_t axis = tensor->ndim - 1; axis >= 0; axis--) {
-        int64_t size = tensor->shape[axis], stride = tensor->strides ? tensor->strides[axis] : count;
+        int64_t size = tensor->shape[axis];
+        int64_t stride = tensor->strides ? tensor->strides[axis] : count;
         extent.dense &= size == 1 || stride == count;
         *(stride < 0 ? &below : &above) += tp_mul(size - 1, stride);
         count = tp_mul(count, size);
@@ -29,6 +30,13 @@ static bool tp_overlap(const tp_extent *a, const tp_extent *b) {
     return a->bytes && b->bytes && a->low < b->high && b->low < a->high;
 }
 
+/* Inlined for each size of element, so that memcpy becomes one move. */
+__attribute__((always_inline)) static inline void tp_copy_row(
+    char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t item) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(to + i * to_step, from + i * from_step, item);
+}
+
 /* Copy between `tensor`, from `axis` inwards, and dense memory. Returns the end of the latter. */
 static char *tp_copy(const DLTensor *tensor, int32_t axis, char *strided, char *dense, bool out) {
     int64_t item = tensor->dtype.bits / 8, bytes = item;
@@ -39,25 +47,41 @@ static char *tp_copy(const DLTensor *tensor, int32_t axis, char *strided, char *
         memcpy(out ? strided : dense, out ? dense : strided, (size_t)bytes);
         return dense + bytes;
     }
-    for (int64_t i = 0; i < tensor->shape[axis]; i++)
-        dense = tp_copy(tensor, axis + 1, strided + i * tensor->strides[axis] * item, dense, out);
-    return dense;
+    int64_t count = tensor->shape[axis], step = tensor->strides[axis] * item;
+    if (axis < tensor->ndim - 1) {
+        for (int64_t i = 0; i < count; i++)
+            dense = tp_copy(tensor, axis + 1, strided + i * step, dense, out);
+        return dense;
+    }
+    char *to = out ? strided : dense, *from = out ? dense : strided;
+    int64_t to_step = out ? step : item, from_step = out ? item : step;
+    if (item == 4)
+        tp_copy_row(to, to_step, from, from_step, count, 4);
+    else if (item == 1)
+        tp_copy_row(to, to_step, from, from_step, count, 1);
+    else
+        tp_copy_row(to, to_step, from, from_step, count, (size_t)item);
+    return dense + bytes;
 }
 
-static int tp_place(const tp_entry *entry, DLTensor *const *tensors, int32_t count,
+static int tp_place(const tp_binding *binding, DLTensor *const *tensors, int32_t count,
                     tp_extent *extents, void **copies, void **io) {
+    const tp_entry *entry = binding->entry;
     int32_t inputs = entry->signature.input_count;
     for (int32_t i = 0; i < count; i++) {
         tp_extent *extent = &extents[i];
         *extent = tp_extent_of(tensors[i]);
         if (extent->bytes && !tensors[i]->data)
-            return tp_bad_argument(entry, i, "has no data");
+            return tp_bad_argument(binding, i, "has no data");
         bool in_place = extent->dense;
         for (int32_t other = 0; i >= inputs && other < i; other++) {
             if (!tp_overlap(extent, &extents[other]))
                 continue;
-            if (other >= inputs && extent->dense && extents[other].dense)
-                return tp_bad_argument(entry, i, "shares memory with another output");
+            /* Strided outputs may interleave without touching, as the columns of a matrix do. */
+            bool certain = (extent->dense && extents[other].dense) ||
+                           extent->data == extents[other].data;
+            if (other >= inputs && certain)
+                return tp_bad_argument(binding, i, "shares memory with another output");
             in_place = false;
         }
         if (!in_place && ((uint64_t)extent->bytes > SIZE_MAX / 2 ||
@@ -95,7 +119,7 @@ static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, 
     const tp_entry *entry = binding.entry;
     int32_t inputs = entry->signature.input_count;
     for (int32_t i = inputs; i < count; i++)
-        TP_TRY(tp_check_kind(entry, i, tensors[i]));
+        TP_TRY(tp_check_kind(&binding, i, tensors[i]));
     TP_TRY(tp_check_shapes(&binding, tensors, inputs, count));
 
     tp_run run = {.model = model, .entry = entry->signature.name};
@@ -103,7 +127,7 @@ static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, 
     int64_t slots[TP_MAX_SLOTS], scratch = entry->plan(run.d, slots);
     tp_extent extents[TP_MAX_TENSORS];
     void *copies[TP_MAX_TENSORS] = {0};
-    int status = tp_place(entry, tensors, count, extents, copies, run.io);
+    int status = tp_place(&binding, tensors, count, extents, copies, run.io);
     if (!status)
         status = tp_execute(&run, entry->run, slots, entry->slot_count, scratch);
     for (int32_t i = 0; i < count; i++) {

@@ -55,7 +55,8 @@ __attribute__((format(printf, 2, 3))) static void tp_append(tp_text *out, const 
     va_end(args);
 }
 
-__attribute__((format(printf, 2, 3), cold)) static int tp_fail(int status, const char *format, ...) {
+__attribute__((format(printf, 2, 3), cold))
+static int tp_fail(int status, const char *format, ...) {
     tp_text message = {.length = 0};
     va_list args;
     va_start(args, format);

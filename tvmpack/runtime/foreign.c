@@ -40,13 +40,14 @@ typedef struct {
     void *context;
     tp_parallel_env env;
     atomic_int failed;
+    char message[256]; /* of the first failure, which may be on another thread */
 } tp_parallel_job;
 
 static void tp_do_parallel_part(void *context, int32_t part, int32_t thread) {
     (void)thread;
     tp_parallel_job *job = context;
-    if (job->body(part, &job->env, job->context))
-        atomic_store(&job->failed, 1);
+    if (job->body(part, &job->env, job->context) && !atomic_exchange(&job->failed, 1))
+        snprintf(job->message, sizeof job->message, "%.255s", tp_error());
 }
 
 static int tp_parallel_launch(tp_parallel_body body, void *context, int wanted) {
@@ -54,9 +55,12 @@ static int tp_parallel_launch(tp_parallel_body body, void *context, int wanted) 
     /* A loop inside a parallel one finds no run, and stays on its thread. */
     tp_run *run = pthread_getspecific(tp_current_run);
     pthread_setspecific(tp_current_run, NULL);
-    tp_parallel_job job = {body, context, {NULL, run ? run->model->threads : 1}, 0};
-    int status = tp_run_in_parallel(run ? run->model : NULL, tp_do_parallel_part, &job, job.env.count);
+    tp_model *model = run ? run->model : NULL;
+    tp_parallel_job job = {body, context, {NULL, model ? model->threads : 1}, 0, ""};
+    int status = tp_run_in_parallel(model, tp_do_parallel_part, &job, job.env.count);
     pthread_setspecific(tp_current_run, run);
+    if (job.failed)
+        tp_fail(TVMPACK_BAD_ARGUMENT, "%s", job.message);
     return status || job.failed ? -1 : 0;
 }
 

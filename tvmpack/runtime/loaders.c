@@ -17,7 +17,6 @@ typedef union {
     int64_t integer;
 } tp_classic_value;
 
-static pthread_mutex_t tp_implicit_lock = PTHREAD_MUTEX_INITIALIZER;
 static tp_model *tp_implicit_model;
 
 /* The classic executor hands each kernel its weights, so it needs no params here. */
@@ -50,15 +49,13 @@ __attribute__((destructor)) static void tp_unload(void) {
 }
 
 static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
-    DLTensor *tensors[TP_MAX_TENSORS];
+    DLTensor *tensors[TP_MAX_TENSORS] = {0};
     /* A count above the limit matches no entry, and is refused before any tensor is read. */
     for (int32_t i = 0; i < count && i < TP_MAX_TENSORS; i++) {
         if (args[i].type == TP_DLTENSOR_POINTER)
             tensors[i] = args[i].value.pointer;
         else if (args[i].type == TP_FFI_TENSOR_OBJECT)
             tensors[i] = (DLTensor *)((char *)args[i].value.pointer + TP_FFI_OBJECT_HEADER);
-        else
-            return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: argument %d is not a tensor", name, (int)i);
     }
     TP_TRY(tp_implicit_open(true));
     return tp_call(tp_implicit_model, name, tensors, count);
@@ -96,7 +93,7 @@ static int tp_classic_run(const tp_node *node, const tp_classic_value *args, con
         tp_extent extent = {.dense = false};
         if (tensor && tensor->dtype.bits && tensor->device.device_type == kDLCPU)
             extent = tp_extent_of(tensor);
-        if (!extent.dense || extent.bytes != node->bytes[i])
+        if (!extent.dense || extent.bytes != node->bytes[i] || (extent.bytes && !tensor->data))
             return tp_fail(TVMPACK_BAD_ARGUMENT,
                            "%s: argument %d must be a dense CPU tensor of %" PRId64 " bytes",
                            node->name, i, node->bytes[i]);

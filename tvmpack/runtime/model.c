@@ -8,7 +8,7 @@
 
 struct TP_API(model) {
     pthread_mutex_t lock;
-    pid_t process;
+    atomic_uint generation;
     tp_params *params;
     int32_t level;
     int32_t threads;
@@ -17,7 +17,7 @@ struct TP_API(model) {
     void *mapping;
     size_t mapping_size;
     char *arena;
-    size_t arena_size;
+    atomic_size_t arena_size;
     char *scratch;
     size_t scratch_size; /* for each thread */
     tvmpack_trace trace;
@@ -26,21 +26,27 @@ struct TP_API(model) {
 
 /* Threads do not survive a fork, so the child forgets them, and whatever lock they held. */
 static void tp_notice_fork(tp_model *model) {
-    if (model->process == getpid())
+    if (model->generation == tp_generation)
         return;
-    pthread_mutex_init(&model->lock, NULL);
-    free(model->pool);
-    model->pool = NULL;
-    if (!model->threads_chosen)
-        model->threads = tp_default_threads();
-    model->process = getpid();
+    pthread_mutex_lock(&tp_shared_lock);
+    if (model->generation != tp_generation) {
+        pthread_mutex_init(&model->lock, NULL);
+        free(model->pool);
+        model->pool = NULL;
+        if (!model->threads_chosen)
+            model->threads = tp_default_threads();
+        model->generation = tp_generation;
+    }
+    pthread_mutex_unlock(&tp_shared_lock);
 }
 
 static void tp_free_arena(tp_model *model) {
-    if (model->mapping)
-        munmap(model->mapping, model->mapping_size);
-    model->mapping = model->arena = NULL;
+    /* Forgotten first, in case another thread forks meanwhile. */
+    void *mapping = model->mapping;
     model->arena_size = 0;
+    model->mapping = model->arena = NULL;
+    if (mapping)
+        munmap(mapping, model->mapping_size);
 }
 
 static void tp_close(tp_model *model) {
@@ -73,7 +79,7 @@ static int tp_create(const tp_options *given, tp_model **out) {
     if (!model)
         return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
     pthread_mutex_init(&model->lock, NULL);
-    model->process = getpid();
+    model->generation = tp_generation;
     model->level = level;
     model->threads_chosen = options.threads > 0;
     model->threads = model->threads_chosen ? options.threads : tp_default_threads();
@@ -81,7 +87,7 @@ static int tp_create(const tp_options *given, tp_model **out) {
 }
 
 static int64_t tp_aligned(int64_t size) {
-    return (size + TP_ALIGNMENT - 1) / TP_ALIGNMENT * TP_ALIGNMENT;
+    return (tp_max(size, 0) + TP_ALIGNMENT - 1) / TP_ALIGNMENT * TP_ALIGNMENT;
 }
 
 /* Make room for a run. The arena only grows, so a steady run allocates nothing. */
@@ -162,7 +168,9 @@ static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *cons
     int64_t parts = tp_min(work / TP_WORK_PER_PART, model->threads * TP_PARTS_PER_THREAD);
     if (parts > model->threads)
         parts -= parts % model->threads;
-    tp_job job = {model, kernel, tensors, sizes, model->threads > 1 && parts > 1 ? (int32_t)parts : 1, 0};
+    if (model->threads == 1 || parts < 1)
+        parts = 1;
+    tp_job job = {model, kernel, tensors, sizes, (int32_t)parts, 0};
     TP_TRY(tp_run_in_parallel(model, tp_do_part, &job, job.parts));
     tp_end_trace(run, start);
     if (!job.fault)

@@ -11,8 +11,6 @@ typedef struct {
     int users;
 } tp_params;
 
-/* Guards the shared mapping and every count of users. */
-static pthread_mutex_t tp_params_lock = PTHREAD_MUTEX_INITIALIZER;
 static tp_params *tp_shared_params;
 
 /* Fletcher's two sums over 64-bit words: they see order too, and run at the speed of memory. */
@@ -59,11 +57,11 @@ static int tp_check_params(const char *bytes, uint64_t size, const char *what) {
 static void tp_release_params(tp_params *params) {
     if (!params)
         return;
-    pthread_mutex_lock(&tp_params_lock);
+    pthread_mutex_lock(&tp_shared_lock);
     bool last = --params->users == 0;
     if (last && tp_shared_params == params)
         tp_shared_params = NULL;
-    pthread_mutex_unlock(&tp_params_lock);
+    pthread_mutex_unlock(&tp_shared_lock);
     if (!last)
         return;
     if (params->mapped)
@@ -80,14 +78,14 @@ static int tp_new_params(tp_params **params) {
 }
 
 static tp_params *tp_share_params(const struct stat *file) {
-    pthread_mutex_lock(&tp_params_lock);
+    pthread_mutex_lock(&tp_shared_lock);
     tp_params *params = tp_shared_params;
     bool same = params && params->file.st_dev == file->st_dev &&
                 params->file.st_ino == file->st_ino && params->file.st_size == file->st_size &&
                 !memcmp(&params->file.st_ctim, &file->st_ctim, sizeof file->st_ctim);
     if (same)
         params->users++;
-    pthread_mutex_unlock(&tp_params_lock);
+    pthread_mutex_unlock(&tp_shared_lock);
     return same ? params : NULL;
 }
 
@@ -104,9 +102,9 @@ static int tp_map_params(int file, const char *path, tp_params **out) {
         return tp_fail(TVMPACK_NO_RESOURCES, "cannot map %s: %s", path, strerror(errno));
     (*out)->bytes = bytes, (*out)->mapped = true, (*out)->file = status;
     TP_TRY(tp_check_params(bytes, (uint64_t)status.st_size, path));
-    pthread_mutex_lock(&tp_params_lock);
+    pthread_mutex_lock(&tp_shared_lock);
     tp_shared_params = *out;
-    pthread_mutex_unlock(&tp_params_lock);
+    pthread_mutex_unlock(&tp_shared_lock);
     return 0;
 }
 
@@ -124,7 +122,8 @@ static int tp_params_from_file(const char *path, tp_params **params) {
     char beside[4096];
     if (!path) {
         if (!tp_library_path)
-            return tp_fail(TVMPACK_BAD_PARAMS, "cannot tell where the library is; give the path of %s",
+            return tp_fail(TVMPACK_BAD_PARAMS,
+                           "cannot tell where the library is; give the path of %s",
                            tp_library.params_file);
         int folder = (int)(strrchr(tp_library_path, '/') - tp_library_path);
         snprintf(beside, sizeof beside, "%.*s/%s", folder, tp_library_path, tp_library.params_file);

@@ -154,7 +154,8 @@ static void tp_run_parts(tp_pool *pool, tp_task task, void *context, int32_t par
     unsigned count = (unsigned)parts, threads = (unsigned)pool->threads;
     for (unsigned i = 0; i < threads; i++) {
         unsigned start = (count * i + threads - 1) / threads;
-        atomic_store(&pool->workers[i].queue, start << 16 | (count * (i + 1) + threads - 1) / threads);
+        unsigned end = (count * (i + 1) + threads - 1) / threads;
+        atomic_store(&pool->workers[i].queue, start << 16 | end);
     }
     tp_wake(pool);
     tp_work(pool, 0);

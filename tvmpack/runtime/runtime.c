@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "error.c"
+#include "fork.c"
 
 #include "cpu.c"
 #include "params.c"

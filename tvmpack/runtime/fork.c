@@ -1,0 +1,27 @@
+/* The library's process-wide locks. A fork waits for them, so that the child finds them free. */
+
+/* Guards the making of the handle that other loaders share. Taken before the next. */
+static pthread_mutex_t tp_implicit_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Guards the shared params, their counts of users, and a handle's repair after a fork. */
+static pthread_mutex_t tp_shared_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Grows in each child, before it has a second thread. */
+static unsigned tp_generation;
+
+static void tp_before_fork(void) {
+    pthread_mutex_lock(&tp_implicit_lock);
+    pthread_mutex_lock(&tp_shared_lock);
+}
+
+static void tp_after_fork(void) {
+    pthread_mutex_unlock(&tp_shared_lock);
+    pthread_mutex_unlock(&tp_implicit_lock);
+}
+
+static void tp_after_fork_in_child(void) {
+    tp_generation++;
+    tp_after_fork();
+}
+
+__attribute__((constructor)) static void tp_watch_forks(void) {
+    pthread_atfork(tp_before_fork, tp_after_fork, tp_after_fork_in_child);
+}

@@ -17,7 +17,6 @@ from tvmpack.errors import CompileError, InternalError, TvmpackError
 
 def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.enable()  # so that --debug can show where a crash happened
     sys.setrecursionlimit(10_000)
     os.set_inheritable(descriptor, False)
     requests = open(os.dup(0), "rb")  # noqa: SIM115  (it is watched until the process ends)
@@ -39,6 +38,8 @@ def serve(descriptor: int) -> None:
 
         try:
             _import_tvm_ffi_without_torch()
+            # After TVM's own handler, so that --debug shows both stacks of a crash.
+            faulthandler.enable()
             from tvmpack.compiler import tasks
 
             send("result", getattr(tasks, task)(*args, report))

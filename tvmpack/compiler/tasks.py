@@ -56,5 +56,9 @@ def target_of_tag(tag: str, where: str, report: Report) -> dict[str, Any]:
     if tag not in tags:
         remedy = suggest(tag, map(str, tags), "tags")
         raise InputError(f'TVM has no target tag "{tag}"', where=where, remedy=remedy)
-    options: dict[str, Any] = json.loads(str(Target(tag)))
-    return {name: value for name, value in options.items() if not name.startswith("feature.")}
+    # A tag's host has the derived "feature." keys too.
+    options: dict[str, Any] = json.loads(
+        str(Target(tag)),
+        object_hook=lambda found: {k: v for k, v in found.items() if not k.startswith("feature.")},
+    )
+    return options

@@ -130,6 +130,9 @@ class Document:
             if not isinstance(name, yaml.ScalarNode):
                 remedy = "Put quotes around a value that starts with a brace."
                 raise InputError("a key must be a plain name", where=where, remedy=remedy)
+            if node.flow_style and not name.style and ":" in name.value and value.value == "":
+                remedy = "Put a space after the colon."
+                raise InputError(f'the key "{name.value}" has no value', where=where, remedy=remedy)
             if name.tag.endswith(":merge"):
                 for base in (
                     reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]

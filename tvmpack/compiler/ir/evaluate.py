@@ -117,7 +117,7 @@ class _Grid:
         steps = [dims.stride(offset, axis) for axis in self.axes]
         low, high = dims.interval(offset)
         plain = all(isinstance(atom, Axis) for atom in dims.atoms(offset))
-        if plain and all(isinstance(s, int) for s in steps) and 0 <= low and high < flat.size:
+        if plain and all(isinstance(s, int) for s in steps) and low >= 0 and high < flat.size:
             strides = [s * flat.itemsize for s in steps if isinstance(s, int)]
             shape = [extent if s else 1 for extent, s in zip(self.shape, strides, strict=True)]
             start = dims.terms(offset).get((), 0)

@@ -15,10 +15,39 @@ from tvmpack.dtypes import is_float, itemsize
 _PRIMITIVES = {
     **{
         name: name.lower()
-        for name in (
-            "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Floor Log Max "
-            "Min Mul Neg Not Or Round Sin Sinh Sqrt Sub Tan Tanh Xor"
-        ).split()
+        for name in [
+            "Abs",
+            "Acos",
+            "Acosh",
+            "Add",
+            "And",
+            "Asin",
+            "Asinh",
+            "Atan",
+            "Atanh",
+            "Ceil",
+            "Cos",
+            "Cosh",
+            "Div",
+            "Erf",
+            "Exp",
+            "Floor",
+            "Log",
+            "Max",
+            "Min",
+            "Mul",
+            "Neg",
+            "Not",
+            "Or",
+            "Round",
+            "Sin",
+            "Sinh",
+            "Sqrt",
+            "Sub",
+            "Tan",
+            "Tanh",
+            "Xor",
+        ]
     },
     **{f"Bitwise{name}": name.lower() for name in ("And", "Not", "Or", "Xor")},
     **{"Sum": "add", "Equal": "eq", "Less": "lt", "LessOrEqual": "le"},
@@ -43,7 +72,7 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (apply("exp", -x) + 1)
 
 
-def _log1p(x: Expr) -> Expr:
+def log1p(x: Expr) -> Expr:
     # The ratio undoes the rounding of 1 + x, which would otherwise lose a small x.
     rounded = x + 1
     return select(apply("eq", rounded, 1), x, apply("log", rounded) * (x / (rounded - 1)))
@@ -56,7 +85,7 @@ def _expm1(x: Expr) -> Expr:
 
 
 def _softplus(x: Expr) -> Expr:
-    return apply("max", x, 0) + _log1p(apply("exp", -apply("abs", x)))
+    return apply("max", x, 0) + log1p(apply("exp", -apply("abs", x)))
 
 
 def _where_negative(x: Expr, value: Operand) -> Expr:

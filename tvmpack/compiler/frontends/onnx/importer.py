@@ -23,7 +23,7 @@ from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, PythonSource
 
 # A later opset may change an operator's meaning, so it is refused until the converters are checked.
-OPSETS = range(7, 29)
+OPSETS = range(7, 30)
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 

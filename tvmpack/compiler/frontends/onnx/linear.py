@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 
 from tvmpack.compiler.frontends.onnx.node import Node, broadcast, broadcast_index, converts, expect
 from tvmpack.compiler.ir import expr as ir
@@ -13,9 +14,26 @@ from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float
 
 
+class _Operand:
+    """A tensor, perhaps seen with its last two axes swapped."""
+
+    def __init__(self, buffer: Buffer, swapped: bool = False) -> None:
+        self._buffer, self._swapped = buffer, swapped
+        self.shape = self._ordered(buffer.shape)
+
+    def _ordered(self, items: Sequence[Dim]) -> Sequence[Dim]:
+        return [*items[:-2], items[-1], items[-2]] if self._swapped else items
+
+    def __getitem__(self, index: Sequence[Dim]) -> Expr:
+        return self._buffer[self._ordered(index)]
+
+
 @converts("MatMul")
 def matmul(n: Node) -> Buffer:
-    a, b = n[0], n[1]
+    return _product(n, _Operand(n[0]), _Operand(n[1]))
+
+
+def _product(n: Node, a: _Operand, b: _Operand) -> Buffer:
     expect(bool(a.shape and b.shape), "its inputs must not be scalars")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
     depth = n.graph.unify(a.shape[-1], b.shape[-1 - len(columns)], "the inner sizes")
@@ -33,23 +51,16 @@ def matmul(n: Node) -> Buffer:
 @converts("Gemm")
 def gemm(n: Node) -> Buffer:
     a, b, c = n[0], n[1], n.optional(2)
-    expect(len(a.shape) == len(b.shape) == 2, "its inputs must be matrices")
+    rank = len(a.shape)
+    expect(len(b.shape) == 2 and (rank == 2 or n.opset >= 29), "its inputs must be matrices")
     alpha, beta = n.attr("alpha", 1.0), n.attr("beta", 1.0)
     if not is_float(a.dtype) and (alpha, beta) != (1, 1):
         raise Unsupported("scaled integers")
-    a_way, b_way = (-1 if n.attr(name, 0) else 1 for name in ("transA", "transB"))
-    (rows, a_depth), (b_depth, columns) = a.shape[::a_way], b.shape[::b_way]
-    depth = n.graph.unify(a_depth, b_depth, "the inner sizes")
-
-    def element(i: list[Dim]) -> Expr:
-        return ir.reduce(
-            "add", [depth], lambda k: a[[i[0], k[0]][::a_way]] * b[[k[0], i[1]][::b_way]]
-        )
-
-    product = n.compute([rows, columns], element)
+    swap_a, swap_b = n.attr("transA", 0) and rank > 1, n.attr("transB", 0)
+    product = _product(n, _Operand(a, swap_a), _Operand(b, swap_b))
     if c is None or beta == 0:
         return n.map(lambda x: x * alpha, product)
-    for size, wanted in zip(c.shape[::-1], (columns, rows), strict=False):
+    for size, wanted in zip(c.shape[::-1], product.shape[::-1], strict=False):
         if size != 1:
             n.graph.unify(size, wanted, "the sizes of C and the product")
     return n.compute(product.shape, lambda i: product[i] * alpha + broadcast(c, i) * beta)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tvmpack import dims
+from tvmpack.compiler.frontends.onnx.elementwise import log1p
 from tvmpack.compiler.frontends.onnx.movement import reshaped
 from tvmpack.compiler.frontends.onnx.node import Node, axes_in, axis_in, converts, expect, put
 from tvmpack.compiler.ir import expr as ir
@@ -115,9 +116,10 @@ def softmax(n: Node) -> Buffer:
     axes = [axis] if n.opset >= 13 else range(axis, rank)
     shifted = n.map(Expr.__sub__, x, _fold(n, "max", x, axes))
     if n.op == "LogSoftmax":
-        return n.map(
-            lambda a, total: a - _log(total), shifted, _fold(n, "add", shifted, axes, _exp)
-        )
+        # The largest terms are exactly 1, and are summed apart so that they swamp no small ones.
+        ones = _fold(n, "add", shifted, axes, lambda a: ir.cast(apply("eq", a, 0), a.dtype))
+        rest = _fold(n, "add", shifted, axes, lambda a: ir.select(apply("eq", a, 0), 0, _exp(a)))
+        return n.map(Expr.__sub__, shifted, n.map(lambda k, r: log1p(k - 1 + r), ones, rest))
     powers = n.map(_exp, shifted)
     return n.map(lambda a, total: a * (1 / total), powers, _fold(n, "add", powers, axes))
 

@@ -189,6 +189,9 @@ def pool(n: Node) -> Buffer:
     if op == "max":
         return pooled
     with_pads = n.attr("count_include_pad", 0)
+    if with_pads and n.attr("ceil_mode", 0) and set(window.dilations) != {1}:
+        # ONNX's own tests and ONNX Runtime disagree on the divisor of the last window.
+        raise Unsupported("dilations, ceil_mode and count_include_pad together")
 
     def counted(positions: list[Dim]) -> Expr:
         parts = zip(positions, window.sizes, window.before, window.after, strict=True)

@@ -43,10 +43,12 @@ def legalised(made: RelaxFunction) -> Any:
     steps = [
         passes.InlinePrivateFunctions(),
         passes.DecomposeOpsForInference(),
+        relax.backend.DispatchSortScan(),
         passes.LegalizeOps(),
     ]
     try:
-        return tvm.transform.Sequential(steps)(made.module)
+        with tvm.target.Target("llvm"):
+            return tvm.transform.Sequential(steps)(made.module)
     except Exception as error:  # TVM raises several built-in types
         raise Unsupported(f"TVM cannot lower it: {str(error).strip()[-600:]}") from error
 

@@ -44,7 +44,24 @@ _MARGINS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "GT": lambda a, b: a - b - 1,
     "GE": lambda a, b: a - b,
 }
-_SAME_NAMES = "exp log erf tanh sqrt floor ceil pow sin cos tan asin acos atan sinh cosh".split()
+_SAME_NAMES = [
+    "exp",
+    "log",
+    "erf",
+    "tanh",
+    "sqrt",
+    "floor",
+    "ceil",
+    "pow",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+]
 _CALLS: dict[str, Callable[..., Expr]] = {
     **{name: (lambda *args, name=name: apply(name, *args)) for name in _SAME_NAMES},
     "fabs": lambda x: apply("abs", x),

@@ -30,6 +30,8 @@ from tvmpack.dtypes import itemsize
 STRIP_SHARE, ROWS_SHARE, GROUP_SHARE = 0.25, 0.25, 0.5
 # A block's rows are each a stream of stores, and the hardware follows only so many.
 MAX_BLOCK_TILES = 64
+# The rounding errors of a longer run of additions can pass the tolerance of a layer.
+MAX_DEPTH_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def choose_blocking(machine: Machine, product: Contraction) -> Blocking:
 
     # Blocks of the depth keep a strip cached, and make a long sum a sum of sums.
     outer = tiles.depth_loops(product)[0][0]
-    longest = max(int(STRIP_SHARE * cache) // tile.width * dims.estimate(outer) // depth, 1)
+    steps = min(int(STRIP_SHARE * cache) // tile.width, MAX_DEPTH_BLOCK)
+    longest = max(steps * dims.estimate(outer) // depth, 1)
     depth_block = None if dims.at_most(outer, longest) else _evenly(outer, longest)
 
     block = min(max(int(ROWS_SHARE * cache) // (depth * tile.rows), 1), MAX_BLOCK_TILES)

@@ -1,0 +1,33 @@
+"""Run the benchmarks, or those that are named, and print their tables as Markdown."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import footprint
+import speed
+
+BENCHMARKS = {
+    "models": speed.whole_models,
+    "bmm": speed.batch_matmul,
+    "start": footprint.start_up,
+    "size": footprint.runtime_size,
+    "build": footprint.build_time,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            BENCHMARKS[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

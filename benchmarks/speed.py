@@ -1,0 +1,69 @@
+"""Steady-state latency beside ONNX Runtime and PyTorch, in fp32."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import models
+import numpy as np
+from common import build, median_times, print_heading, print_row, session
+
+import tvmpack
+
+THREADS = sorted({1, len(os.sched_getaffinity(0))})
+KERNELS = Path(__file__).parent.parent / "configs" / "bmm.yaml"
+
+
+def image() -> dict[str, Any]:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), "float32")}
+
+
+def text(batch: int, length: int) -> dict[str, Any]:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+
+
+# A title, the model, the recipe's dims, and the inputs to run it on.
+MODELS: list[tuple[str, Callable[[], Path], dict[str, int], dict[str, Any]]] = [
+    ("ResNet-50", models.resnet50, {}, image()),
+    ("MiniLM, 128 tokens", models.minilm, {"batch_size": 1, "sequence_length": 128}, text(1, 128)),
+    ("MiniLM, symbolic, 1 × 128", models.minilm, {}, text(1, 128)),
+    ("MiniLM, symbolic, 4 × 45", models.minilm, {}, text(4, 45)),
+    ("MiniLM, symbolic, 1 × 9", models.minilm, {}, text(1, 9)),
+    ("MobileNetV2", models.mobilenet_v2, {}, image()),
+]
+
+
+def compare(title: str, threads: int, peer: Callable[[], Any], ours: Callable[[], Any]) -> None:
+    expected, actual = np.asarray(peer()).copy(), np.asarray(ours())
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    theirs, own = median_times([peer, ours])
+    times = [f"{seconds * 1e3:.2f}" for seconds in (theirs, own)]
+    print_row(title, threads, *times, f"{theirs / own:.2f}×", f"{error:.0e}")
+
+
+def whole_models(folder: Path) -> None:
+    print_heading("model", "threads", "ONNX Runtime, ms", "tvmpack, ms", "speed", "difference")
+    for title, locate, dims, inputs in MODELS:
+        bundle = build(folder, "model", {"model": str(locate()), "dims": dims})
+        for threads in THREADS:
+            peer, ours = session(locate(), threads), tvmpack.load(bundle, threads)["model"]
+            compare(title, threads, partial(peer.run, None, inputs), partial(ours, inputs))
+
+
+def batch_matmul(folder: Path) -> None:
+    """Both sides write into the same existing tensor, so that neither pays for fresh pages."""
+    import torch
+
+    print_heading("kernel", "threads", "torch.bmm, ms", "tvmpack, ms", "speed", "difference")
+    bundle = tvmpack.build(KERNELS, out=folder / "bmm")["native"]
+    for entry, rows in (("bmm1", 2048), ("bmm2", 1024)):
+        a, b, c = torch.randn(12, rows, 64), torch.randn(12, 512, 64), torch.empty(12, rows, 512)
+        for threads in THREADS:
+            torch.set_num_threads(threads)
+            ours = partial(tvmpack.load(bundle, threads)[entry], a, b, out=c)
+            compare(entry, threads, partial(torch.bmm, a, b.mT, out=c), ours)

@@ -63,6 +63,7 @@ def borrow(tensor: Any, for_writing: bool) -> tuple[int, object]:
     Raises TypeError, BufferError, or whatever the tensor's own library does.
     """
     torch = sys.modules.get("torch")
+    capsule: object
     if isinstance(tensor, np.ndarray):
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))

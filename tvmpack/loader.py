@@ -295,7 +295,7 @@ class Function:
 
     def _in_order(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
-            args, named = (), {**args[0], **named}
+            named, args = {**args[0], **named}, []
         if not named:
             return list(args)
         orders = [[tensor.name for tensor in v.inputs] for v in self.variants]

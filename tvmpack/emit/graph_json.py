@@ -29,8 +29,9 @@ def classic_functions(program: Program) -> dict[Call, str]:
 
 def graph_text(program: Program, entry: Entry) -> str:
     functions = {} if entry.symbols else classic_functions(program)
-    weights = [t for call in entry.calls for t in call.tensors if t.home == "weight"]
-    arguments = [*entry.inputs, *dict.fromkeys(weights)]
+    # One node for each weight, even if kernels see its bytes in different shapes.
+    weights = {t.index: t for call in entry.calls for t in call.tensors if t.home == "weight"}
+    arguments = [*entry.inputs, *weights.values()]
     nodes: list[dict[str, Any]] = [{"op": "null", "name": t.name, "inputs": []} for t in arguments]
     tensors = list(arguments)
     row_pointers = list(range(len(nodes) + 1))

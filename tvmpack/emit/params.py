@@ -45,8 +45,8 @@ def write_params(program: Program, path: Path) -> ParamsLayout:
         file.write(struct.pack("<Q", len(names)))
         file.writelines(_tensor(np.array([FORMAT_VERSION], "uint8")))
         for weight in program.weights:
-            header, data = _tensor(weight.data)
-            # The padding is never empty, since old runtimes cannot load an empty tensor.
+            # TVM 0.19 refuses the whole file for an empty tensor whose first axis is not 0.
+            header, data = _tensor(weight.data if weight.data.size else weight.data.reshape(0))
             used = file.tell() + len(_tensor(np.zeros(1, "uint8"))[0]) + len(header)
             file.writelines([*_tensor(np.zeros(ALIGNMENT - used % ALIGNMENT, "uint8")), header])
             offsets.append(file.tell())

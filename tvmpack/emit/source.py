@@ -131,10 +131,11 @@ class _Writer:
             work = c_text.size(call.work, symbols)
             tensors = c_text.array("void *const", pointers)
             return f"tp_launch({start},\n        {tensors},\n        {sizes(call.sizes)}, {work})"
+        # The kernel's own types, since a bool weight is stored as uint8.
         descriptions = [
-            f"\n        {{{pointer}, {{kDLCPU, 0}}, {len(t.shape)}, {c_text.dl_type(t.dtype)}, "
+            f"\n        {{{pointer}, {{kDLCPU, 0}}, {len(t.shape)}, {c_text.dl_type(dtype)}, "
             f"{sizes(t.shape)}, NULL, 0}}"
-            for pointer, t in zip(pointers, call.tensors, strict=True)
+            for pointer, t, dtype in zip(pointers, call.tensors, kernel.dtypes, strict=True)
         ]
         tensors = c_text.array("DLTensor", descriptions)
         return f"tp_launch_foreign({start}, {tensors}, {len(pointers)})"

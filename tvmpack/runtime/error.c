@@ -4,7 +4,7 @@
 #define TP_MESSAGE_SIZE 2048
 
 static pthread_key_t tp_error_key;
-static bool tp_error_key_made;
+static atomic_bool tp_error_key_made;
 
 __attribute__((constructor)) static void tp_make_error_key(void) {
     tp_error_key_made = pthread_key_create(&tp_error_key, free) == 0;
@@ -23,10 +23,9 @@ static char *tp_error_buffer(void) {
 }
 
 static void tp_drop_error_key(void) {
-    if (tp_error_key_made) {
+    if (atomic_exchange(&tp_error_key_made, false)) {
         free(pthread_getspecific(tp_error_key));
         pthread_key_delete(tp_error_key);
-        tp_error_key_made = false;
     }
 }
 

@@ -2,6 +2,8 @@
 
 /* Guards the making of the handle that other loaders share. Taken before the next. */
 static pthread_mutex_t tp_implicit_lock = PTHREAD_MUTEX_INITIALIZER;
+/* The calls in progress on that handle. */
+static atomic_int tp_implicit_calls;
 /* Guards the shared params, their counts of users, and a handle's repair after a fork. */
 static pthread_mutex_t tp_shared_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Grows in each child, before it has a second thread. */
@@ -19,6 +21,7 @@ static void tp_after_fork(void) {
 
 static void tp_after_fork_in_child(void) {
     tp_generation++;
+    tp_implicit_calls = 0;
     tp_after_fork();
 }
 

@@ -35,17 +35,16 @@ static int tp_implicit_open(bool with_params) {
 }
 
 __attribute__((destructor)) static void tp_unload(void) {
-    tp_model *model = tp_implicit_model;
+    pthread_mutex_lock(&tp_implicit_lock);
     /* At exit another thread may still be in a call; its memory must then stay. */
-    if (model && pthread_mutex_trylock(&model->lock))
-        return;
-    if (model)
-        pthread_mutex_unlock(&model->lock);
-    tp_implicit_model = NULL;
-    tp_close(model);
-    free(tp_library_path);
-    tp_library_path = NULL;
-    tp_drop_error_key();
+    if (!tp_implicit_calls) {
+        tp_close(tp_implicit_model);
+        tp_implicit_model = NULL;
+        free(tp_library_path);
+        tp_library_path = NULL;
+        tp_drop_error_key();
+    }
+    pthread_mutex_unlock(&tp_implicit_lock);
 }
 
 static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
@@ -62,7 +61,9 @@ static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
 }
 
 static int tp_ffi_call(const char *name, const void *args, int32_t count) {
+    tp_implicit_calls++;
     int status = tp_ffi_run(name, args, count);
+    tp_implicit_calls--;
     if (!status)
         return 0;
     /* Looked up late, so that the library does not need tvm_ffi where nobody uses it. */
@@ -103,7 +104,10 @@ static int tp_classic_run(const tp_node *node, const tp_classic_value *args, con
 }
 
 static int tp_classic_call(const tp_node *node, const void *args, const int *codes, int count) {
-    if (!tp_classic_run(node, args, codes, count))
+    tp_implicit_calls++;
+    int status = tp_classic_run(node, args, codes, count);
+    tp_implicit_calls--;
+    if (!status)
         return 0;
     if (__TVMAPISetLastError)
         __TVMAPISetLastError(tp_error());

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import onnx
 import pytest
@@ -11,6 +12,7 @@ import tvmpack
 from tvmpack import InputError, onnx_file
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.recipe import load_jobs
+from tvmpack.triple import Triple
 
 DENSE = model(
     "g (float[batch, 4] pixels) => (float[batch, 64] y) { y = MatMul(pixels, w) }", w=normal(4, 64)
@@ -218,6 +220,30 @@ def test_toolchain_trouble(fails, settings, hint):
     require_program("gcc")
     targets = {"native": {"target": "llvm", "toolchain": "own"}}
     assert hint in fails(4, DENSE, targets=targets, toolchains={"own": settings})
+
+
+def test_a_compiler_for_another_libc(fails):
+    require_program("gcc")
+    host = Triple.host()
+    other = Triple(host.architecture, "musl" if host.abi == "gnu" else "gnu")
+    targets = {"native": {"target": f"llvm -mtriple={other}", "toolchain": "gcc"}}
+    assert "glibc" in fails(4, DENSE, targets=targets)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_build_cleans_up(tmp_path, python, number):
+    function = python("import os, signal", f"os.kill(os.getppid(), {number:d})", "signal.pause()")
+    (tmp_path / "tmp").mkdir()
+    # A shell's background jobs start with SIGINT ignored, and children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        recipe = write_recipe(tmp_path, {"f": function})
+        result = cli("build", recipe, env={"TMPDIR": str(tmp_path / "tmp")})
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert result.returncode == 128 + number
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.glob("tmp/tvmpack-*"))
 
 
 @pytest.mark.parametrize("file", ["notes.txt", "manifest.json"])

@@ -92,7 +92,10 @@ def test_build_writes_what_list_announces(built):
 
 def test_builds_in_different_folders_give_the_same_bytes(built, tmp_path):
     folder = write_project(tmp_path / "a longer, naïve name")
-    result = cli("build", folder / "recipe.yaml", "--out", "o", "-j", 2, cwd=tmp_path)
+    options = ["--out", "o", "-j", 2]
+    result = cli(
+        "build", folder / "recipe.yaml", *options, cwd=tmp_path, env={"TMPDIR": str(folder)}
+    )
     assert "o/native/demo_compiled.so" in result.stdout, result.stderr
     assert contents(tmp_path / "o") == contents(built[0] / "dist")
 

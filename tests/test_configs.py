@@ -1,6 +1,7 @@
 """Every example recipe works as it stands."""
 
 import json
+import re
 
 import pytest
 from support import ROOT, cli
@@ -20,3 +21,11 @@ def test_an_example_builds_and_verifies(recipe, tmp_path):
     verified = cli("verify", recipe, "--out", tmp_path, "--json")
     assert verified.returncode == 0, verified.stdout + verified.stderr
     assert {c["entry"] for c in json.loads(verified.stdout)["comparisons"]} == entries
+
+
+def test_the_documented_recipes_are_valid(tmp_path):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipe.md").read_text(), re.DOTALL)
+    assert examples
+    for text in examples:
+        (tmp_path / "recipe.yaml").write_text(text)
+        assert load_jobs(tmp_path / "recipe.yaml", need_sources=False)

@@ -202,6 +202,7 @@ def test_variables_are_read_only_for_the_targets_being_built(load):
     [
         '"llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72 -mattr=+neon,-sve"',
         '"llvm -device=arm_cpu --mtriple arm64-linux -mcpu cortex-a72 -mattr=neon -mattr=-sve"',
+        '"llvm\xa0-mtriple=aarch64-linux-gnu\xa0-mcpu=cortex-a72 -mattr=+neon,-sve"',
         "{kind: llvm, mtriple: aarch64-poky-linux, mcpu: cortex-a72, mattr: [+neon, -sve]}",
         """'{"kind": "llvm", "mcpu": "cortex-a72", "mattr": "+neon,-sve"}'"""
         ", target_host: llvm -mtriple=aarch64-linux-gnu",
@@ -264,6 +265,7 @@ MISTAKES = [
     (MODEL + "name: my-lib", 4, 'Try "my_lib"'),
     (MODEL + "name: tp_lib", 4, "reserved"),
     (MODEL + "out: ${A:-${B}}", 4, "cannot read the variable"),
+    (MODEL + r'out: "dist\0"', 4, "single quotes"),
     (MODEL + "files: {header: ../a.h}", 4, "no plain file name"),
     (MODEL + "files: {header: manifest.json}", 4, "two files"),
     (MODEL + "offloads: {}", 4, "does not have that feature"),

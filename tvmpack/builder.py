@@ -42,7 +42,7 @@ def build_all(
                     bundles[name] = future.result()
                 except TvmpackError as error:
                     failures[name] = error
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             pool.shutdown(wait=False, cancel_futures=True)
             worker.stop_all()
             raise

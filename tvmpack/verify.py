@@ -117,7 +117,8 @@ def _compare(
     try:
         reference, expected = _reference(spec, cases)
     except TvmpackError as error:
-        error.remedy = error.remedy or 'If its inputs have changed, run "tvmpack build".'
+        stale = 'If the source has changed since the bundle was built, run "tvmpack build".'
+        error.remedy = f"{stale}\n{error.remedy}".strip()
         raise
     for (inputs, ours), theirs in zip(cases, expected, strict=True):
         shapes = {name: list(array.shape) for name, array in inputs.items()}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import signal
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,6 +35,8 @@ def build(
     from tvmpack.builder import build_all
     from tvmpack.recipe import load_jobs
 
+    # A cancelled CI job should leave no half-written folders behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     resolved = load_jobs(recipe, only or (), out)
     with output.progress() as report:
         bundles, failures = build_all(resolved, jobs, report, use_cache=not no_cache)

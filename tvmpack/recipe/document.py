@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,8 @@ class Document:
             self._line_of.update({(*key, i): n.start_mark.line for i, n in enumerate(node.value)})
             return [self._convert(item, (*key, i)) for i, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
+        if "\0" in node.value:
+            raise self.error(key, "a value holds \\0", "Write paths with /, or in single quotes.")
         return node.value if node.style else typed(node.value, key)
 
     def _mapping(self, node: yaml.Node, key: Key, merges: int) -> dict[str, Any]:
@@ -149,6 +152,11 @@ class Document:
             self._line_of[(*key, name)] = line
             result[name] = self._convert(value, (*key, name))
         return result
+
+
+def shell_words(text: str) -> list[str]:
+    """Raises ValueError. Flags that are pasted from a web page have no-break spaces between."""
+    return shlex.split(text.replace("\xa0", " "))
 
 
 def typed(text: str, key: Key) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -19,7 +18,7 @@ from pydantic_core import PydanticCustomError
 
 from tvmpack.dims import MAX_DIM
 from tvmpack.errors import suggest
-from tvmpack.recipe.document import Document, Key
+from tvmpack.recipe.document import Document, Key, shell_words
 
 
 def _whole(value: Any) -> int | None:
@@ -65,7 +64,7 @@ def _range(value: Any) -> Any:
 
 
 def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+    return shell_words(value) if isinstance(value, str) else value
 
 
 def _names(value: Any) -> Any:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget
+from tvmpack.recipe.document import shell_words
 from tvmpack.triple import Triple
 
 _USED = ("mtriple", "mcpu", "mattr")
@@ -93,7 +93,7 @@ def _options(target: Any, where: str) -> dict[str, Any]:
 
 
 def _from_string(text: str) -> dict[str, Any]:
-    kind, *words = shlex.split(text) or [""]
+    kind, *words = shell_words(text) or [""]
     options: dict[str, Any] = {"kind": kind}
     while words:
         option = re.fullmatch(r"--?([\w-]+)(?:=(.*))?", word := words.pop(0))

@@ -19,6 +19,13 @@ from tvmpack.toolchain import elf
 OLDEST_GLIBC = "2.17"
 # The largest page that a target may have is 64 KB on AArch64, and 16 KB for Android on x86-64.
 _PAGE_SIZES = {"x86_64": 16384, "aarch64": 65536}
+_PROBE = """#include <pthread.h>
+#ifdef __GLIBC__
+__attribute__((visibility("default"))) const char probe[] = "built against glibc";
+#else
+int probe;
+#endif
+"""
 
 
 def cache_folder() -> Path:
@@ -56,7 +63,7 @@ class Linker:
         if sysroot and not sysroot.is_dir():
             raise self._error(f"its sysroot {sysroot} is not a folder", "Correct the path.")
         probe, library = self.work / "probe.c", self.work / "probe.so"
-        probe.write_text("#include <pthread.h>\nint probe(void) { return 0; }\n")
+        probe.write_text(_PROBE)
         self._run("its compiler cannot link", ["-shared", "-fPIC", probe, *flags, "-o", library])
         if not library.is_file():
             raise self._error("its compiler wrote no library", f'Check "cc", {bundled}')
@@ -64,6 +71,11 @@ class Linker:
         if built != wanted:
             problem = f"it is for {wanted}, but its compiler builds for {built}"
             raise self._error(problem, f"Use {wanted}-linux-gnu-gcc, {bundled}")
+        abi = self.job.target.triple.abi
+        if (b"built against glibc" in library.read_bytes()) != (abi == "gnu"):
+            uses = "does not use" if abi == "gnu" else "uses"
+            problem = f"it is for linux-{abi}, but its compiler {uses} glibc"
+            raise self._error(problem, f"Correct -mtriple, {bundled}")
 
     def link(
         self, source: Path, objects: Sequence[Path], exports: Sequence[str], library: Path
@@ -87,7 +99,6 @@ class Linker:
             [*flags, *self.toolchain.cflags, "-c", source, "-o", compiled],
         )
         linker_flags = [
-            f"--version-script={script}",
             f"-soname={library.name}",
             f"-z,max-page-size={page}",
             "-z,noexecstack",
@@ -96,6 +107,8 @@ class Linker:
         ]
         arguments: list[str | Path] = ["-shared", "-s", "-O2", *self.toolchain.cflags]
         arguments += [compiled, *objects]
+        # Not with -Wl, which would split the path at its commas.
+        arguments += ["-Xlinker", f"--version-script={script}"]
         arguments += [f"-Wl,{flag}" for flag in linker_flags]
         arguments += [*self.toolchain.ldflags, "-lm", "-lpthread", "-ldl", "-o", library]
         self._run("its library did not link", arguments)

@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tvmpack bench configs/dist/demo/native --seconds 0.3
 
 test: $(VENV)/.with-torch emulator
-	$(BIN)/pytest -n auto $(PYTEST_ARGS)
+	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -32,7 +32,7 @@ $(VENV)/.with-torch: $(VENV)/.installed
 
 # The tests run libraries for other CPUs under qemu-user.
 emulator:
-	@command -v qemu-aarch64 >/dev/null || { \
+	@{ command -v qemu-aarch64 >/dev/null && [ -d /usr/aarch64-linux-gnu/lib ]; } || { \
 	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	    $$sudo apt-get update -qq && $$sudo apt-get install -y -qq qemu-user; \
+	    $$sudo apt-get update -qq && $$sudo apt-get install -y -qq qemu-user libc6-arm64-cross; \
 	} || echo "qemu-user could not be installed, so the tests that need it will skip, or fail in CI"

@@ -1,4 +1,4 @@
-"""Layers whose shapes reach each path of the schedules: tails, blocks, groups and symbolic sizes."""
+"""Layers whose shapes reach each path of the schedules: tails, blocks, groups, open sizes."""
 
 from dataclasses import dataclass
 

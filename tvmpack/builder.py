@@ -56,7 +56,9 @@ def build_job(job: Job, report: Callable[[str], None], use_cache: bool = True) -
             bundle.check_replaceable(job.out)
             linker = Linker(job, work, use_cache)
             linker.check()
-            program, objects = worker.call("compile_job", job, work, report=report)
+            with ThreadPoolExecutor(1) as background:
+                background.submit(linker.warm_up)
+                program, objects = worker.call("compile_job", job, work, report=report)
             with bundle.replacing(job.out) as folder:
                 _write_bundle(job, program, objects, linker, folder, report)
     except OSError as error:

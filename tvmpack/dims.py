@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 MAX_DIM = 2**31 - 1
 Interval: TypeAlias = tuple[int, int]
+# The same few indices are combined over and over.
+_remembered = lru_cache(maxsize=1 << 16)
 
 
 class Atom:
@@ -33,8 +35,8 @@ class Atom:
         return self.key
 
     def __getstate__(self) -> dict[str, object]:
-        # A leaf is in its own set of leaves, and could not be hashed while it is being unpickled.
-        return {name: value for name, value in vars(self).items() if name != "leaves"}
+        # These refer to the atom itself, which cannot be hashed while it is being unpickled.
+        return {name: value for name, value in vars(self).items() if name not in ("leaves", "dim")}
 
     def rebuild(self, operands: list[Dim]) -> Dim:
         return self.dim
@@ -46,7 +48,7 @@ class Atom:
             return frozenset([self])
         return frozenset().union(*(leaves(operand) for operand in self.operands))
 
-    @property
+    @cached_property
     def dim(self) -> Dim:
         low, high = self.interval
         return low if low == high else Poly({(self,): 1})
@@ -128,17 +130,17 @@ class Poly:
 
     @cached_property
     def leaves(self) -> frozenset[Atom]:
-        return frozenset().union(*(atom.leaves for monomial in self.terms for atom in monomial))
+        return frozenset().union(*(atom.leaves for atom in self.factors))
+
+    @cached_property
+    def factors(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
 
     def __add__(self, other: Dim) -> Dim:
-        return from_terms([*self.terms.items(), *terms(other).items()])
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return from_terms(
-            (tuple(sorted(m + n, key=lambda atom: atom.key)), c * d)
-            for m, c in self.terms.items()
-            for n, d in terms(other).items()
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -182,6 +184,20 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Dim:
         sums[monomial] = sums.get(monomial, 0) + coefficient
     sums = {monomial: c for monomial, c in sums.items() if c}
     return Poly(sums) if any(sums) else sums.get((), 0)
+
+
+@_remembered
+def _add(a: Dim, b: Dim) -> Dim:
+    return from_terms([*terms(a).items(), *terms(b).items()])
+
+
+@_remembered
+def _multiply(a: Dim, b: Dim) -> Dim:
+    return from_terms(
+        (tuple(sorted(m + n, key=lambda atom: atom.key)), c * d)
+        for m, c in terms(a).items()
+        for n, d in terms(b).items()
+    )
 
 
 def leaves(d: Dim) -> frozenset[Atom]:
@@ -236,6 +252,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return a if at_most(b, a) else Extreme("max", a, b).dim
 
 
+@_remembered
 def interval(d: Dim) -> Interval:
     """Numbers that `d` is sure to lie between."""
     low = high = 0
@@ -248,6 +265,7 @@ def interval(d: Dim) -> Interval:
     return low, high
 
 
+@_remembered
 def at_most(a: Dim, b: Dim) -> bool:
     """True if `a <= b` can be proved."""
     gap = b - a
@@ -257,6 +275,7 @@ def at_most(a: Dim, b: Dim) -> bool:
     return least is not None and interval(least)[0] >= 0
 
 
+@_remembered
 def stride(d: Dim, axis: Atom) -> Dim | None:
     """How much `d` grows with each step of `axis`; None unless that is the same for every step."""
     found = []
@@ -272,7 +291,10 @@ def stride(d: Dim, axis: Atom) -> Dim | None:
 def map_atoms(d: Dim, replace: Callable[[Atom], Dim]) -> Dim:
     if isinstance(d, int):
         return d
-    return total(c * product(replace(atom) for atom in m) for m, c in d.terms.items())
+    values = {atom: replace(atom) for atom in d.factors}
+    if all(value == atom.dim for atom, value in values.items()):
+        return d
+    return total(c * product(values[atom] for atom in m) for m, c in d.terms.items())
 
 
 def substitute(d: Dim, values: Mapping[Atom, Dim]) -> Dim:
@@ -377,6 +399,7 @@ def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     return quotient, remainder
 
 
+@_remembered
 def _floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(dividend, int) and isinstance(divisor, int):
         return dividend // max(divisor, 1)

@@ -13,13 +13,12 @@ import tvm_ffi
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Foreign, Graph, Step
 from tvmpack.compiler.ir.kernel import anonymise
 from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.passes.memory import plan_memory
-from tvmpack.compiler.schedules.cpu import schedule
-from tvmpack.dims import Atom, Dim, Symbol
+from tvmpack.dims import Dim, Symbol
 from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, Job
 from tvmpack.program import Call, Entry, Kernel, Program, SymbolSource, Tensor, Weight
@@ -34,10 +33,9 @@ class ProgramBuilder:
         self._entries: list[Entry] = []
         self._kernels: list[Kernel] = []
         self._kernel_numbers: dict[Hashable, int] = {}
-        self._scratch: dict[int, Dim] = {}
         self._weights: dict[Hashable, tuple[int, Weight]] = {}
-        # Each kernel's TIR for each level.
-        self.functions: list[list[Any]] = []
+        # For each kernel, its `KernelBody`, or the TIR of a foreign one.
+        self.bodies: list[Any] = []
 
     def program(self) -> Program:
         weights = tuple(weight for _, weight in self._weights.values())
@@ -79,51 +77,29 @@ class ProgramBuilder:
         )
 
     def _call(self, step: Step, position: int, place: Callable[[Buffer], Tensor]) -> Call:
-        nodes = tuple(dict.fromkeys(origin.name for origin in step.origins))
+        symbols: list[Symbol] = []
+        work: Dim = 0
         if isinstance(step, Foreign):
-            number = self._foreign_kernel(step)
-            tensors = tuple(map(place, [*step.reads, *step.writes]))
-            return Call(
-                number, f"{position}_{self._kernels[number].name}", nodes, tensors, (), 0, 0
-            )
-        number, reads, sizes, scratch = self._own_kernel(step)
-        tensors = tuple(map(place, [*reads, step.out]))
-        name = f"{position}_{self._kernels[number].name}"
-        return Call(number, name, nodes, tensors, sizes, scratch, _work(step.nest))
-
-    def _own_kernel(self, stage: Stage) -> tuple[int, list[Buffer], tuple[Dim, ...], Dim]:
-        body, reads, symbols = anonymise(stage.nest)
-        if body not in self._kernel_numbers:
-            scheduled = [schedule(body, level.machine) for level in self._levels]
-            dtypes = tuple(param.dtype for param in body.params)
-            kernel = Kernel(self._kernel_name(stage), dtypes, 1, len(symbols))
-            number = self._add(body, kernel, [function for function, _ in scheduled])
-            self._scratch[number] = 0
-            for _, scratch in scheduled:
-                self._scratch[number] = dims.maximum(self._scratch[number], scratch)
-        number = self._kernel_numbers[body]
-        sizes = tuple(symbol.dim for symbol in symbols)
-        values: dict[Atom, Dim] = dict(zip(body.symbols, sizes, strict=True))
-        return number, reads, sizes, dims.substitute(self._scratch[number], values)
-
-    def _foreign_kernel(self, step: Foreign) -> int:
-        key = tvm_ffi.StructuralKey(step.function)
-        if key not in self._kernel_numbers:
-            dtypes = tuple(buffer.dtype for buffer in (*step.reads, *step.writes))
-            kernel = Kernel(self._kernel_name(step), dtypes, len(step.writes), 0, foreign=True)
-            self._add(key, kernel, [step.function] * len(self._levels))
-        return self._kernel_numbers[key]
-
-    def _add(self, key: Hashable, kernel: Kernel, functions: list[Any]) -> int:
-        self._kernel_numbers[key] = len(self._kernels)
-        self._kernels.append(kernel)
-        self.functions.append(functions)
-        return self._kernel_numbers[key]
-
-    def _kernel_name(self, step: Step) -> str:
-        words = dict.fromkeys(re.sub(r"[^a-z0-9]", "", o.op.lower()) for o in step.origins)
-        label = "_".join(list(filter(None, words))[:6]) or "copy"
-        return f"{label}_{len(self._kernels)}"
+            key, body, reads = tvm_ffi.StructuralKey(step.function), step.function, step.reads
+        else:
+            body, reads, symbols = anonymise(step.nest)
+            key, work = body, _work(step.nest)
+        buffers = [*reads, *step.writes]
+        number = self._kernel_numbers.setdefault(key, len(self._kernels))
+        if number == len(self._kernels):
+            name, dtypes = f"{_label(step)}_{number}", tuple(buffer.dtype for buffer in buffers)
+            foreign = isinstance(step, Foreign)
+            self._kernels.append(Kernel(name, dtypes, len(step.writes), len(symbols), foreign))
+            self.bodies.append(body)
+        return Call(
+            kernel=number,
+            name=f"{position}_{self._kernels[number].name}",
+            nodes=tuple(dict.fromkeys(origin.name for origin in step.origins)),
+            tensors=tuple(map(place, buffers)),
+            sizes=tuple(symbol.dim for symbol in symbols),
+            scratch=0,  # known once the kernel is scheduled
+            work=work,
+        )
 
     def _weight(self, buffer: Buffer) -> Tensor:
         assert buffer.data is not None
@@ -136,7 +112,12 @@ class ProgramBuilder:
         label = re.sub(r"[^\w.]+", "_", buffer.name, flags=re.ASCII)[-60:]
         fresh = Weight(f"__w{number}.{label}", data, digest)
         number, weight = self._weights.setdefault((data.dtype, digest), (number, fresh))
-        return Tensor(weight.name, data.dtype.name, weight.data.shape, "weight", number)
+        return Tensor(weight.name, data.dtype.name, data.shape, "weight", number)
+
+
+def _label(step: Step) -> str:
+    words = dict.fromkeys(re.sub(r"[^a-z0-9]", "", origin.op.lower()) for origin in step.origins)
+    return "_".join(list(filter(None, words))[:5]) or "copy"
 
 
 def _work(nest: Nest) -> Dim:

@@ -30,10 +30,8 @@ def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Pat
         graph = import_entry(spec)
         report(f"optimising {spec.name}")
         optimise(graph, job.opt_level)
-        report(f"scheduling {spec.name}")
         builder.add_entry(spec, graph)
-    program = builder.program()
-    return program, compile_kernels(program, builder.functions, levels, work, report)
+    return compile_kernels(builder.program(), builder.bodies, levels, work, report)
 
 
 def check_job(job: Job, report: Report) -> None:

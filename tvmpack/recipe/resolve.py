@@ -51,8 +51,8 @@ def default_name(stem: str) -> str:
 
 
 def _is_reserved(name: str) -> bool:
-    """The runtime's own C names start with tp_."""
-    return name == "tp" or name.startswith(("tp_", "_"))
+    """Names whose API would clash with the runtime's or the C library's, as `shm_open` does."""
+    return name in ("tp", "tvmpack", "shm", "sem", "mq", "iconv") or name.startswith(("tp_", "_"))
 
 
 def parse_hub(text: str, revision: str | None = None) -> HubSource:

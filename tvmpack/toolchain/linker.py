@@ -19,6 +19,8 @@ from tvmpack.toolchain import elf
 OLDEST_GLIBC = "2.17"
 # The largest page that a target may have is 64 KB on AArch64, and 16 KB for Android on x86-64.
 _PAGE_SIZES = {"x86_64": 16384, "aarch64": 65536}
+# Zig takes seconds to build its helper library, which few kernels need: try without it first.
+_LEAN = "-rtlib=none"
 _PROBE = """#include <pthread.h>
 #ifdef __GLIBC__
 __attribute__((visibility("default"))) const char probe[] = "built against glibc";
@@ -77,6 +79,13 @@ class Linker:
             problem = f"it is for linux-{abi}, but its compiler {uses} glibc"
             raise self._error(problem, f"Correct -mtriple, {bundled}")
 
+    def warm_up(self) -> None:
+        """Have the bundled compiler make its stubs of libc, while there is nothing to link yet."""
+        if not self.toolchain.cc:
+            probe = self.work / "warm.c"
+            probe.write_text(_PROBE)
+            self._succeeds(["-shared", "-s", "-O2", _LEAN, probe, "-o", probe.with_suffix(".so")])
+
     def link(
         self, source: Path, objects: Sequence[Path], exports: Sequence[str], library: Path
     ) -> list[str]:
@@ -111,7 +120,8 @@ class Linker:
         arguments += ["-Xlinker", f"--version-script={script}"]
         arguments += [f"-Wl,{flag}" for flag in linker_flags]
         arguments += [*self.toolchain.ldflags, "-lm", "-lpthread", "-ldl", "-o", library]
-        self._run("its library did not link", arguments)
+        if self.toolchain.cc or not self._succeeds([*arguments, _LEAN]):
+            self._run("its library did not link", arguments)
         return elf.needed_libraries(library)
 
     def version(self) -> str:
@@ -119,6 +129,13 @@ class Linker:
             return f"zig {metadata.version('ziglang')}"
         line = self._run("its compiler gives no version", ["--version"]).partition("\n")[0]
         return line.strip()
+
+    def _succeeds(self, arguments: Sequence[str | Path]) -> bool:
+        try:
+            self._run("", arguments)
+        except ToolchainError:
+            return False
+        return True
 
     def _run(self, problem: str, arguments: Sequence[str | Path]) -> str:
         command = [*self._command, *map(str, arguments)]

@@ -345,7 +345,8 @@ class Rewriter:
             return self._values[atom]
         if isinstance(atom, Lookup):
             return Lookup(self(atom.expr), self.dim(atom.extent)).dim
-        return atom.rebuild([self.dim(operand) for operand in atom.operands])
+        operands = [self.dim(operand) for operand in atom.operands]
+        return atom.dim if tuple(operands) == atom.operands else atom.rebuild(operands)
 
     def __call__(self, expr: Expr) -> Expr:
         if expr not in self._done:

@@ -15,8 +15,8 @@ from tvmpack.compiler.ir.nest import Nest, normalise
 from tvmpack.dims import Atom, Axis, Dim
 from tvmpack.program import Requirement
 
-# Fusion asks for the same stage's nest many times in a row.
-_normalised = functools.lru_cache(maxsize=16)(normalise)
+# Fusion asks for the same stage's nest many times.
+_normalised = functools.lru_cache(maxsize=4096)(normalise)
 
 
 class InvalidModel(Exception):

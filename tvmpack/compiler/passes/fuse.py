@@ -35,7 +35,9 @@ def inline_moves(graph: Graph, across_operators: bool) -> None:
             if isinstance(user, Stage) and (across_operators or user.origins == producer.origins):
                 fused = _inlined(producer, user, producer.at)
                 if _move_pays(producer, user, fused, len(users)):
-                    user.expr, user.origins = fused.expr, fused.origins
+                    # Listed last, so that a kernel is named after what it computes.
+                    user.origins = tuple(dict.fromkeys(user.origins + producer.origins))
+                    user.expr = fused.expr
     graph.remove_dead_steps()
 
 

@@ -1,4 +1,4 @@
-"""A small builder of TIR functions. Indices stay `Dim`s until they are emitted, so constants fold."""
+"""A small builder of TIR functions. Indices stay `Dim`s until emitted, so constants fold."""
 
 from __future__ import annotations
 
@@ -53,8 +53,8 @@ def intrinsic(name: str, *args: Value) -> Value:
 class Local(Atom):
     """An integer variable of the function being built."""
 
-    def __init__(self, key: str, interval: dims.Interval) -> None:
-        self.key, self.interval = key, interval
+    def __init__(self, name: str, interval: dims.Interval) -> None:
+        self.key, self.interval = f"{name}{interval}", interval
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import onnx
 import onnx.inliner
 
@@ -149,7 +151,7 @@ class _Importer:
         for name, attribute in schema.attributes.items():
             if name not in given and attribute.required:
                 raise InvalidModel(f"the attribute {name} is missing")
-            if name in given and given[name] != int(attribute.type):
+            if name in given and given[name] != cast(Any, attribute.type).value:
                 raise InvalidModel(f"the attribute {name} has the wrong type")
         if unknown := sorted(set(given) - set(schema.attributes)):
             raise InvalidModel(f"it has no attribute {unknown[0]} in opset {self.opset}")

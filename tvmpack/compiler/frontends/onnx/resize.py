@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tvmpack.compiler.ir.graph import Unsupported
 from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -69,7 +70,7 @@ def _whole_factor(target: Any, old: Dim, by_scale: bool) -> int:
     return factor if exact and isinstance(factor, int) and factor > 0 else 0
 
 
-def _source_positions(mapping: str, old: int, new: int, scale: float) -> NDArray[Any]:
+def _source_positions(mapping: str, old: int, new: int, scale: float) -> Any:
     # In float32, as runtimes do it: the rounding decides which neighbour is the nearest.
     at, factor = np.arange(new, dtype="float32"), np.float32(scale)
     if mapping == "asymmetric":

@@ -25,7 +25,8 @@ def written_params(function: Any) -> list[Any]:
     # Lowered first, so that a reduction's start comes before its update and views are resolved.
     passes = s_tir.transform
     module = passes.LowerInitBlock()(tvm.IRModule({"main": function}))
-    written, read = set(), set()
+    written: set[str] = set()
+    read: set[str] = set()
     for store in nodes_of(module["main"].body, tirx.BufferStore):
         read.update(load.source.name for load in nodes_of(store.value, tvm.ir.TensorLoad))
         name = store.buffer.name

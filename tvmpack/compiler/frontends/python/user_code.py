@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
 import sys
 import traceback
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ def user_function(spec: EntrySpec) -> TirFunction | RelaxFunction:
             )
         made = getattr(module, source.callable)
         if source.args or not isinstance(made, tirx.PrimFunc | tvm.IRModule | relax.Function):
+            _check_arguments(spec, source, made)
             made = made(**dict(source.args))
     except InputError:
         raise
@@ -73,13 +75,26 @@ class _Unusable(Exception):
 def _module(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"tvmpack_user_{len(sys.modules)}", path)
     if spec is None or spec.loader is None:
-        raise InputError(f"{path} is not a Python file")
+        raise ImportError(f"{path} is not a Python file")
     # Compiled files are told apart by whole seconds, so a quick edit could be missed.
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _check_arguments(spec: EntrySpec, source: PythonSource, function: Any) -> None:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name, _ in source.args:
+        if name not in parameters:
+            raise InputError(
+                f'{source.callable} has no argument "{name}"',
+                where=spec.places.get(f"args.{name}", ""),
+                remedy=suggest(name, parameters, "arguments"),
+            )
 
 
 def _raised(label: str, where: str, path: Path, error: BaseException) -> InputError:

@@ -62,13 +62,15 @@ class Epilogue:
                 if spilled and rows not in direct:
                     spilled.set(number(True, "bool"))
         for _ in code.when(spilled.get() if spilled else False):
-            for r in code.loop(0, height):
-                row = scope.bind_flat(self._product.rows, first + r)
-                for column, count in code.strips(
-                    0, strip.columns, sorted({2 * lanes, lanes})[::-1]
-                ):
-                    value = code.load(self._spill, r * self._tile.width + column, count)
-                    self._finish(row, r, strip.first_column + column, count, value)
+            self._finish_spilled(scope, first, height, strip)
+
+    def _finish_spilled(self, scope: Scope, first: Dim, height: Dim, strip: Strip) -> None:
+        code, lanes = scope.code, self._tile.lanes
+        for r in code.loop(0, height):
+            row = scope.bind_flat(self._product.rows, first + r)
+            for column, count in code.strips(0, strip.columns, [2 * lanes, lanes]):
+                value = code.load(self._spill, r * self._tile.width + column, count)
+                self._finish(row, r, strip.first_column + column, count, value)
 
     def _finish(self, row: Scope, r: Dim, column: Dim, lanes: int, value: Value) -> None:
         vector = row.bind_vector(self._product.column, column, lanes)

@@ -63,7 +63,7 @@ class Frame:
     def cells(
         self, batches: Dim, rows: Dim, columns: Dim, *, columns_first: bool, wanted: Dim
     ) -> Iterator[tuple[Dim, Range, Range]]:
-        """Cut matrices into about `wanted` cells, and loop over this part's: batch, rows, columns."""
+        """Cut matrices into about `wanted` cells, and give this part's: batch, rows, columns."""
         name = self.code.name
         major, minor = (columns, rows) if columns_first else (rows, columns)
         each = name(dims.ceildiv(wanted, batches))

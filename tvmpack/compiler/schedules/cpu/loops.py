@@ -11,12 +11,15 @@ from collections.abc import Sequence
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.schedules.cpu.frame import Frame
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Axis, Dim
 
 # Long rows are cut into pieces of about this many operations, so that threads can share them.
 PIECE_WORK = 8192
+# Four of the widest vectors.
+MIN_PIECE = 64
 
 
 def schedule_loops(frame: Frame) -> None:
@@ -30,21 +33,27 @@ def schedule_loops(frame: Frame) -> None:
         shared = nest.loops[: max(per_row)] if per_row else nest.loops[:-1]
     rest = nest.loops[len(shared) :]
 
+    # A transposition goes down one narrow strip at a time, so that it uses whole cache lines.
+    transposes = bool(shared and not loop_nodes and inner and scattered(nest.expr, inner))
     steps = sum(dims.estimate(ir.extent_of(e.axes)) for e in loop_nodes) or 1
-    piece = dims.estimate(
-        dims.round_up(max(PIECE_WORK // steps, 1), 4 * frame.machine.lanes("int32"))
-    )
+    piece = dims.estimate(dims.round_up(max(PIECE_WORK // steps, 1), MIN_PIECE))
+    piece = MIN_PIECE if transposes else piece
     cut = inner is not None and not per_row and not dims.at_most(inner.extent, piece)
-    pieces = dims.ceildiv(nest.loops[-1].extent, piece) if cut else 1
+    rows, pieces = ir.extent_of(shared), dims.ceildiv(nest.loops[-1].extent, piece) if cut else 1
 
-    for unit in frame.share(ir.extent_of(shared) * pieces):
-        row = code.name(unit // pieces)
+    for unit in frame.share(rows * pieces):
+        if cut and transposes:
+            number = code.name(unit // rows)
+            row = code.name(unit - number * rows)
+        else:
+            row = code.name(unit // pieces)
+            number = unit - row * pieces
         scope = frame.scope.bind_flat(shared, row)
         scope.hoist(nest.expr)
         if inner is None:
             code.store(frame.output, row, scope.value(nest.expr))
             continue
-        start = code.name((unit - row * pieces) * piece) if cut else 0
+        start = code.name(number * piece) if cut else 0
         stop = code.name(dims.minimum(start + piece, inner.extent)) if cut else inner.extent
         for point in code.grid([axis.extent for axis in rest[:-1]]):
             line = scope.bind(rest[:-1], point)

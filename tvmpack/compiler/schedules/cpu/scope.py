@@ -116,7 +116,8 @@ class Scope:
         return self.ready[expr]
 
     def memory(self, read: Expr) -> Memory:
-        return self.tensors[read.data.position] if read.op == "load" else self.value(read.args[0])
+        found: Memory = self.value(read.args[0]) if read.args else self.tensors[read.data.position]
+        return found
 
     def _compute(self, expr: Expr) -> Any:
         lanes = self.lanes if self.vector in expr.leaves else 1
@@ -215,7 +216,7 @@ class Scope:
     ) -> Iterator[Scope]:
         """Loop over part of `axis`, `unroll` registers at a time where they fit."""
         lanes = self.machine.lanes(dtype)
-        for first, width in self.code.strips(start, stop, sorted({lanes * unroll, lanes})[::-1]):
+        for first, width in self.code.strips(start, stop, [lanes * unroll, lanes]):
             yield self.bind_vector(axis, first, width)
 
     def tabulate(self, table: Expr, memory: Memory) -> Memory:

@@ -133,7 +133,7 @@ def column_strips(
 def pack_strips(
     scope: Scope, product: Contraction, tile: Tile, packed: Memory, start: Dim, stop: Dim
 ) -> None:
-    """Copy strips of the right-hand side to `packed` as [strip][depth][width], padded with zeros."""
+    """Copy strips of the right-hand side to `packed` as [strip][depth][width], zero-padded."""
     code, depth = scope.code, ir.extent_of(product.depth)
     for strip, vectors, columns in column_strips(code, tile, product.column.extent, start, stop):
         for point in code.grid([axis.extent for axis in product.depth]):

@@ -146,7 +146,7 @@ class WinogradSchedule:
         pairs = list(zip(corner, self.sizes, strict=True))
         for y, x in code.grid([dims.minimum(size - at, self.m) for at, size in pairs]):
             pixel_scope = scope.bind(product.rows[-2:], [corner[0] + y, corner[1] + x])
-            for column, count in code.strips(0, width, sorted({2 * lanes, lanes})[::-1]):
+            for column, count in code.strips(0, width, [2 * lanes, lanes]):
                 inner = pixel_scope.bind_vector(product.column, first + column, count)
                 place = (y * self.m + x) * self.group_width + column
                 inner.ready[product.reduction] = code.load(self.pixels, place, count)

@@ -39,7 +39,7 @@ MODELS: list[tuple[str, Callable[[], Path], dict[str, int], dict[str, Any]]] = [
 
 
 def compare(title: str, threads: int, peer: Callable[[], Any], ours: Callable[[], Any]) -> None:
-    expected, actual = np.asarray(peer()).copy(), np.asarray(ours())
+    expected, actual = np.asarray(peer()), np.asarray(ours())
     error = np.abs(actual - expected).max() / np.abs(expected).max()
     theirs, own = median_times([peer, ours])
     times = [f"{seconds * 1e3:.2f}" for seconds in (theirs, own)]
@@ -56,14 +56,15 @@ def whole_models(folder: Path) -> None:
 
 
 def batch_matmul(folder: Path) -> None:
-    """Both sides write into the same existing tensor, so that neither pays for fresh pages."""
+    """Each side writes into an existing tensor, so that neither pays for fresh pages."""
     import torch
 
     print_heading("kernel", "threads", "torch.bmm, ms", "tvmpack, ms", "speed", "difference")
     bundle = tvmpack.build(KERNELS, out=folder / "bmm")["native"]
     for entry, rows in (("bmm1", 2048), ("bmm2", 1024)):
-        a, b, c = torch.randn(12, rows, 64), torch.randn(12, 512, 64), torch.empty(12, rows, 512)
+        a, b = torch.randn(12, rows, 64), torch.randn(12, 512, 64)
+        theirs, own = torch.zeros(12, rows, 512), torch.zeros(12, rows, 512)
         for threads in THREADS:
             torch.set_num_threads(threads)
-            ours = partial(tvmpack.load(bundle, threads)[entry], a, b, out=c)
-            compare(entry, threads, partial(torch.bmm, a, b.mT, out=c), ours)
+            ours = partial(tvmpack.load(bundle, threads)[entry], a, b, out=own)
+            compare(entry, threads, partial(torch.bmm, a, b.mT, out=theirs), ours)

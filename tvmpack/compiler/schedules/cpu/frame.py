@@ -61,17 +61,20 @@ class Frame:
             yield self.code.name(start + first), self.code.name(start + last)
 
     def cells(
-        self, batches: Dim, rows: Dim, columns: Dim, *, columns_first: bool, wanted: Dim
+        self, batches: Dim, rows: Dim, columns: Dim, *, wide: Dim, wanted: Dim
     ) -> Iterator[tuple[Dim, Range, Range]]:
-        """Cut matrices into about `wanted` cells, and give this part's: batch, rows, columns."""
+        """Cut matrices into about `wanted` cells, and give this part's: batch, rows, columns.
+
+        Columns are cut before rows where `wide` is positive.
+        """
         name = self.code.name
-        major, minor = (columns, rows) if columns_first else (rows, columns)
         each = name(dims.ceildiv(wanted, batches))
-        major_pieces = name(dims.minimum(major, each))
-        minor_pieces = name(dims.minimum(minor, dims.ceildiv(each, major_pieces)))
-        for cell in self.share(batches * major_pieces * minor_pieces):
-            outer = name(cell // minor_pieces)
-            batch = 0 if batches == 1 else name(outer // major_pieces)
-            first = self.split(major, outer - batch * major_pieces, major_pieces)
-            second = self.split(minor, cell - outer * minor_pieces, minor_pieces)
-            yield (batch, second, first) if columns_first else (batch, first, second)
+        after_columns = name(dims.ceildiv(each, dims.minimum(columns, each)))
+        is_wide = name(dims.minimum(dims.maximum(wide, 0), 1))
+        down = name(dims.minimum(rows, is_wide * after_columns + (1 - is_wide) * each))
+        across = name(dims.minimum(columns, dims.ceildiv(each, down)))
+        for cell in self.share(batches * down * across):
+            line = name(cell // across)
+            batch = 0 if batches == 1 else name(line // down)
+            row_range = self.split(rows, line - batch * down, down)
+            yield batch, row_range, self.split(columns, cell - line * across, across)

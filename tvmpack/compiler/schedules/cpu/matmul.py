@@ -85,12 +85,12 @@ class MatmulSchedule:
         frame, product, blocking = self.frame, self.product, self.blocking
         columns = product.column.extent
         # Dividing the larger operand first keeps down what several threads must read.
-        wide = dims.estimate(columns) >= dims.estimate(ir.extent_of(product.rows))
+        wide = columns - ir.extent_of(product.rows) + 1
         for batch, tile_range, strip_range in frame.cells(
             ir.extent_of(product.batch),
             self.split.count,
             self.strip_count,
-            columns_first=wide,
+            wide=wide,
             wanted=frame.parts,
         ):
             scope = frame.scope.bind_flat(product.batch, batch)

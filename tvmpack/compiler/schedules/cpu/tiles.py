@@ -105,13 +105,14 @@ def prefetcher(
     code: Code, upcoming: Sequence[Memory], tile: Tile, depth: Dim, turn: Dim, turns: Dim
 ) -> Callable[[Dim], None]:
     """Fetches the weights that are needed next, evenly over the `turns` tiles that run before."""
-    pace = code.name(dims.minimum(dims.ceildiv(PANEL, turns), PANEL // UNROLL))
+    pace = code.name(dims.minimum(dims.ceildiv(PANEL, turns), PANEL // 2))
     panels = upcoming[:: max(PANEL // tile.lanes, 1)]
     done = code.name(turn * depth * pace)
 
     def prefetch(step: Dim) -> None:
         for panel in panels:
-            code.prefetch(panel, done + step * pace, level=2)
+            for ahead in range(0, UNROLL, 2):
+                code.prefetch(panel, done + (step + ahead) * pace, level=2)
 
     return prefetch
 

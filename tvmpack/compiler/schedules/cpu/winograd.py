@@ -56,9 +56,10 @@ class WinogradSchedule:
         frame, code = self.frame, self.code
         strips = dims.ceildiv(self.columns, self.tile.width)
         # Threads that share patches must each transform them, so such cells are kept few.
-        few_patches = dims.estimate(self.tile_count) < 4 * self.block_tiles
-        wanted = dims.ceildiv(frame.parts, PARTS_PER_THREAD) if few_patches else frame.parts
-        cells = frame.cells(1, self.split.count, strips, columns_first=few_patches, wanted=wanted)
+        few_patches = code.name(dims.maximum(4 * self.block_tiles - self.split.count, 0))
+        per_cell = 1 + (PARTS_PER_THREAD - 1) * dims.minimum(few_patches, 1)
+        wanted = dims.ceildiv(frame.parts, code.name(per_cell))
+        cells = frame.cells(1, self.split.count, strips, wide=few_patches, wanted=wanted)
         for _, tile_range, strip_range in cells:
             for block in frame.blocks(tile_range, self.block_tiles, self.tile_count):
                 first, stop = (self.split.tile(end)[0] for end in block)

@@ -83,6 +83,7 @@ CASES = {
     "deep_strided": convolution([1, 300, 9, 9], [20, 300, 3, 3], "<strides=[2,2], pads=[1,1,1,1]>"),
     "dilated": convolution([1, 9, 12, 13], [17, 9, 3, 3], "<dilations=[2,3], pads=[2,0,1,3]>"),
     "grouped": convolution([1, 24, 9, 9], [36, 8, 3, 3], "<group=3, pads=[1,1,1,1]>"),
+    "narrow_groups": convolution([1, 32, 9, 9], [32, 4, 3, 3], "<group=8, pads=[1,1,1,1]>"),
     "depthwise": convolution(
         ["n", 43, "h", "w"], [43, 1, 3, 3], "<group=43, pads=[1,1,1,1]>", IMAGES
     ),

@@ -1,5 +1,6 @@
 """ONNX's own node tests, through the real pipeline: each case is right, or refused by name."""
 
+import re
 import warnings
 
 import numpy as np
@@ -24,6 +25,21 @@ CONSTANT_INPUTS = {
     **{op: [1] for op in ("Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze")},
     **{op: [1] for op in CONVERTERS if op.startswith("Reduce")},
 }
+
+# What the manual says is refused. Any other refusal is a regression.
+KNOWN_REFUSALS = [
+    r"tensors of type (b?float\d|u?int[24]\b|string|complex)",
+    "inputs that are not tensors",
+    "training",
+    "MaxPool with output 1",
+    "ConvTranspose with dilations",
+    "AveragePool with dilations, ceil_mode and count_include_pad",
+    "Resize with (mode=cubic|antialias|keep_aspect|coordinate_trans|align_corners and a scale)",
+    "Pad with negative pads",
+    "Mod with floats and fmod=0",
+    "Pow with a 64-bit integer base",
+    "(Erf|Shrink|Reduce.*) with integers",
+]
 
 
 def prepared(case):
@@ -73,7 +89,9 @@ def test_every_case_is_right_or_refused(tmp_path):
         onnx.save(proto, path)
         try:
             import_onnx(EntrySpec(case.name, case.name, OnnxSource(path)))
-        except tvmpack.CompileError:
+        except tvmpack.CompileError as refusal:
+            for line in refusal.detail.splitlines():
+                assert re.search("|".join(KNOWN_REFUSALS), line), f"{case.name}: {line}"
             continue
         accepted[f"case{len(accepted)}"] = (case, path, inputs)
 
@@ -90,7 +108,6 @@ def test_every_case_is_right_or_refused(tmp_path):
             except AssertionError as error:
                 wrong.append(f"{case.name}: {str(error)[:400]}")
     assert not wrong, "\n".join(wrong)
-    assert len(accepted) >= 726
 
 
 @pytest.mark.parametrize("operator", sorted(CONVERTERS))

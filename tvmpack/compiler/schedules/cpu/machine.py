@@ -16,6 +16,8 @@ class Machine:
     registers: int
     fused_multiply_add: bool
     l2_bytes: int  # of one core, at the small end of what such CPUs have
+    # Its multiply-add takes a scalar from a register, so each row of a tile occupies one more.
+    multiplies_by_lane: bool = False
 
     def lanes(self, dtype: str) -> int:
         return max(self.vector_bytes // max(itemsize(dtype), 4), 1)
@@ -26,8 +28,4 @@ def machine_for(architecture: str, features: Collection[str]) -> Machine:
         if "avx512f" in features:
             return Machine(64, 32, True, 1024 * KB)
         return Machine(32 if "avx" in features else 16, 16, "fma" in features, 512 * KB)
-    if architecture == "arm":
-        return Machine(16, 16, "vfp4" in features, 256 * KB)
-    if architecture == "riscv64" and "v" not in features:
-        return Machine(4, 32, True, 256 * KB)
-    return Machine(16, 32, True, 512 * KB)
+    return Machine(16, 32, True, 512 * KB, multiplies_by_lane=True)

@@ -55,7 +55,8 @@ def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
     for vectors in range(1, 9):
         width = vectors * lanes
         spare = machine.registers - 1 - (not machine.fused_multiply_add)
-        height = min(spare // vectors - 1, MAX_ROWS, dims.interval(rows)[1])
+        fitting = (spare - vectors) // (vectors + machine.multiplies_by_lane)
+        height = min(fitting, MAX_ROWS, dims.interval(rows)[1])
         # A strip must not straddle panels unevenly, unless it is the only one.
         aligned = width % PANEL == 0 or PANEL % width == 0 or dims.at_most(columns, width)
         if height >= 1 and aligned:

@@ -285,7 +285,7 @@ MISTAKES = [
     (TARGET + "    target: lvm", 4, "unknown target kind"),
     (TARGET + "    target: cuda -arch=sm_90", 4, "builds for CPUs"),
     (TARGET + "    target: llvm -mcup=znver3", 4, 'Did you mean "mcpu"?'),
-    (TARGET + "    target: llvm -mtriple=x86_64-apple-darwin", 4, "only Linux"),
+    (TARGET + "    target: llvm -mtriple=x86_64-unknown-freebsd", 4, "must be Linux"),
     (TARGET + "    target: llvm -mcpu=znver3\n    cpus: [znver4]", 4, "both"),
     (FUNCTION + "targets:\n  ../t: {target: llvm}", 3, "cannot name a folder"),
     (FUNCTION + "toolchains:\n  sdk: {cflag: []}", 3, 'Did you mean "cflags"?'),

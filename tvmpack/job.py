@@ -63,6 +63,7 @@ class Toolchain:
     sysroot: Path | None = None
     cflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
+    runner: tuple[str, ...] = ()  # the command prefix that runs a program of the target
     where: str = field(default="", compare=False)
 
 

@@ -3,38 +3,63 @@
 from __future__ import annotations
 
 import platform
+import re
 from dataclasses import dataclass
 
 _ARCHITECTURES = {
-    "x86_64": "x86_64",
-    "amd64": "x86_64",
-    "aarch64": "aarch64",
-    "arm64": "aarch64",
+    "x86_64|amd64": "x86_64",
+    "aarch64|arm64": "aarch64",
+    "arm|armhf|(arm|thumb)v7[al]?|armv8l": "arm",
+    "riscv64(gc)?": "riscv64",
 }
-_ABIS = ("gnu", "musl")
+_SUPPORTED = {
+    ("linux", "gnu"): ("x86_64", "aarch64", "arm", "riscv64"),
+    ("linux", "musl"): ("x86_64", "aarch64", "arm", "riscv64"),
+    ("linux", "android"): ("x86_64", "aarch64"),
+    ("macos", ""): ("x86_64", "aarch64"),
+    ("windows", "gnu"): ("x86_64",),
+}
 
 
 @dataclass(frozen=True)
 class Triple:
-    architecture: str
+    architecture: str  # "arm" is ARMv7 with hard floats
     abi: str = "gnu"
+    system: str = "linux"
 
     def __str__(self) -> str:
-        # Always four parts: LLVM misreads the ABI of some triples that have three.
+        # Always four parts on Linux: LLVM misreads the ABI of some triples that have three.
+        if self.system == "macos":
+            return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0.0"
+        if self.system == "windows":
+            return f"{self.architecture}-pc-windows-{self.abi}"
+        if self.architecture == "arm":
+            return f"armv7a-unknown-linux-{self.abi}eabihf"
         return f"{self.architecture}-unknown-linux-{self.abi}"
 
     @staticmethod
     def parse(text: str) -> Triple:
         """Raises ValueError, with the reason, for a triple that cannot be built for."""
-        architecture, *rest = text.lower().split("-")
-        if architecture not in _ARCHITECTURES:
-            raise ValueError(f'the architecture "{architecture}" is not supported')
-        if "linux" not in rest:
-            raise ValueError("only Linux is supported")
-        abi = "-".join(rest[rest.index("linux") + 1 :]) or "gnu"
-        if abi not in _ABIS:
-            raise ValueError(f'the ABI "{abi}" is not supported')
-        return Triple(_ARCHITECTURES[architecture], abi)
+        first, _, rest = text.lower().partition("-")
+        found = [name for spelt, name in _ARCHITECTURES.items() if re.fullmatch(spelt, first)]
+        if not found:
+            raise ValueError(f'the architecture "{first}" is not supported')
+        architecture = found[0]
+        if re.search("darwin|macos", rest):
+            system, abi = "macos", ""
+        elif re.search("windows|mingw", rest):
+            system, abi = "windows", "gnu"
+        elif "linux" in rest.split("-"):
+            system = "linux"
+            abi = re.sub(r"(?<=android)\d+", "", rest.partition("linux")[2].strip("-")) or "gnu"
+            if architecture == "arm" and not abi.endswith("eabihf"):
+                raise ValueError("32-bit Arm needs the hard-float ABI, gnueabihf or musleabihf")
+            abi = abi.removesuffix("eabihf") if architecture == "arm" else abi
+        else:
+            raise ValueError("the system must be Linux, Android, macOS or Windows")
+        if architecture not in _SUPPORTED.get((system, abi), ()):
+            raise ValueError(f"{architecture} is not supported with {abi or system}")
+        return Triple(architecture, abi, system)
 
     @staticmethod
     def host() -> Triple:

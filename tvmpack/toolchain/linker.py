@@ -18,7 +18,7 @@ from tvmpack.toolchain import elf
 
 OLDEST_GLIBC = "2.17"
 # The largest page that a target may have is 64 KB on AArch64, and 16 KB for Android on x86-64.
-_PAGE_SIZES = {"x86_64": 16384, "aarch64": 65536}
+_PAGE_SIZES = {"x86_64": 16384, "aarch64": 65536, "arm": 65536, "riscv64": 65536}
 # Zig takes seconds to build its helper library, which few kernels need: try without it first.
 _LEAN = "-rtlib=none"
 _PROBE = """#include <pthread.h>
@@ -44,7 +44,9 @@ class Linker:
             self._command = list(self.toolchain.cc)
         else:
             floor = f".{OLDEST_GLIBC}" if triple.abi == "gnu" else ""
-            target = f"{triple.architecture}-linux-{triple.abi}{floor}"
+            floor = floor.replace("17", "27") if triple.architecture == "riscv64" else floor
+            abi = triple.abi + "eabihf" * (triple.architecture == "arm")
+            target = f"{triple.architecture}-linux-{abi}{floor}"
             self._command = [_bundled_compiler(), "cc", "-target", target]
             # The global cache holds the stubs of libc, which take seconds to make.
             shared = _writable(cache_folder() / "zig") if use_cache else None

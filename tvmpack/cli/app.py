@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tvmpack.cli import bundle_commands, output, recipe_commands
+from tvmpack.cli import bundle_commands, output, recipe_commands, verify_command
 from tvmpack.cli.options import Debug
 from tvmpack.errors import InputError, InternalError, TvmpackError
 
@@ -28,7 +28,7 @@ app.command("init")(recipe_commands.init)
 app.command("check")(recipe_commands.check)
 app.command("list")(recipe_commands.list_targets)
 app.command("run")(bundle_commands.run)
-app.command("verify")(recipe_commands.verify)
+app.command("verify")(verify_command.verify)
 app.command("bench")(bundle_commands.bench)
 app.command("schema")(recipe_commands.schema)
 

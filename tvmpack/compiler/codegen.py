@@ -19,6 +19,7 @@ from tvm.target import Target
 
 from tvmpack import dims
 from tvmpack.compiler.levels import Level
+from tvmpack.compiler.objects import write_object
 from tvmpack.compiler.schedules.cpu import schedule
 from tvmpack.dims import Dim
 from tvmpack.errors import CompileError
@@ -125,7 +126,7 @@ def _compile_batch(position: int) -> list[tuple[int, Dim]]:
     try:
         module = (_compile_foreign if batch.foreign else _compile_own)(functions, batch.level)
         needs_runtime = batch.foreign and _needs_runtime(module)
-        module.write_to_file(str(batch.path))
+        write_object(module, batch.level.triple, batch.path)
     except Exception as error:  # TVM raises several built-in types
         detail = str(error).strip()[-1000:]
         raise CompileError(f"TVM cannot compile the kernel {names}", detail=detail) from error

@@ -14,8 +14,47 @@ from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget
 from tvmpack.program import CpuLevel
 from tvmpack.toolchain.host import missing_features
+from tvmpack.triple import Triple
 
-_BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+
+@dataclass(frozen=True)
+class _Architecture:
+    baseline: str  # the CPU of a target that names none
+    # Matches the features with instructions that LLVM may choose by itself. Each of them is turned
+    # off unless the runtime can check for it, or for a feature that implies it.
+    instructions: str
+    required: tuple[str, ...] = ()  # features without which a CPU cannot run this ABI
+    options: tuple[tuple[str, str], ...] = ()  # without these, LLVM passes floats as integers
+
+
+_ARCHITECTURES = {
+    "x86_64": _Architecture(
+        "x86-64",
+        r"avx10.*|avxvnniint.*|avxneconvert|egpr|ndd|push2pop2|ppx|ccmp|nf|cf|zu",
+        ("64bit", "sse2"),
+    ),
+    "aarch64": _Architecture(
+        "generic",
+        r"cssc|mops|hbc|cmpbr|cpa|lut|faminmax|fprcvt|fp16fml|fp8.*|f\d+(f\d+)?mm|sme.*"
+        r"|s?sve-.*|sve2[-p].*",
+        ("fp-armv8",),
+    ),
+    "arm": _Architecture(
+        "generic",
+        r"v[89].*|fp-armv8.*|vfp4.*|fp16.*|fullfp16|bf16|dotprod|i8mm|hwdiv.*|mp|acquire-release",
+        ("v7", "aclass", "fp64"),
+        (("mfloat-abi", "hard"),),
+    ),
+    "riscv64": _Architecture(
+        "generic-rv64",
+        r"[a-z]|[xz][a-z0-9]+|experimental-.*|unaligned-.*",
+        ("64bit", "m", "d"),
+        (("mabi", "lp64d"),),
+    ),
+}
+_RV64GC = ["+m", "+a", "+f", "+d", "+c", "+zifencei"]
+# LLVM accepts these names, but does not list them.
+_ALIASES = {"aarch64": ["apple-m1", "apple-m2", "apple-m3", "cobalt-100"]}
 
 
 @dataclass(frozen=True)
@@ -23,6 +62,7 @@ class Level:
     needs: CpuLevel
     config: dict[str, Any]  # of TVM's target
     machine: Machine
+    triple: Triple
 
 
 def cpu_levels(target: CpuTarget) -> list[Level]:
@@ -32,30 +72,47 @@ def cpu_levels(target: CpuTarget) -> list[Level]:
 
 
 def _level(target: CpuTarget, cpu: str) -> Level:
-    architecture = target.triple.architecture
-    checked = _checked_features(architecture)
-    generic = Target({"kind": "llvm", "mtriple": str(target.triple)})
-    cpus = list(codegen.llvm_get_cpu_archlist(generic))
+    name = target.triple.architecture
+    architecture, checked = _ARCHITECTURES[name], _checked_features(name)
+    base = {"kind": "llvm", "mtriple": str(target.triple), **dict(architecture.options)}
+    cpus = [*codegen.llvm_get_cpu_archlist(Target(base)), *_ALIASES.get(name, [])]
     attributes = list(target.features)
     if cpu == "native":
         cpu = codegen.llvm_get_system_cpu()
         cpu = cpu if cpu in cpus and cpu != "generic" else ""
         attributes = _host_features(checked) + attributes
-    cpu = cpu or _BASELINES[architecture]
+    if not cpu or (name, cpu) == ("riscv64", "generic"):
+        cpu = architecture.baseline
     if cpu not in cpus:
-        message = f'LLVM knows no {architecture} CPU "{cpu}"'
+        message = f'LLVM knows no {name} CPU "{cpu}"'
         raise InputError(message, where=target.where, remedy=suggest(cpu, cpus, "CPUs"))
-    config = {"kind": "llvm", "mtriple": str(target.triple), "mcpu": cpu, "mattr": attributes}
-    features = set(codegen.llvm_get_cpu_features(Target(config)))
+
+    def config(cpu: str, attributes: list[str]) -> dict[str, Any]:
+        return {**base, "mcpu": cpu, "mattr": _RV64GC * (name == "riscv64") + attributes}
+
+    features = _features(config(cpu, attributes))
     added = {feature[1:] for feature in target.features if feature[0] == "+"}
-    for name in sorted(added - features - set(checked)):
-        message = f'LLVM knows no {architecture} feature "{name}"'
-        raise InputError(message, where=target.where, remedy=suggest(name, checked, "features"))
-    if architecture == "x86_64" and "64bit" not in features:
-        message = f'the CPU "{cpu}" cannot run 64-bit code'
-        raise InputError(message, where=target.where, remedy="Use x86-64 for the oldest CPUs.")
-    needs = CpuLevel(cpu, tuple(name for name in checked if name in features))
-    return Level(needs, config, machine_for(architecture, features))
+    for feature in sorted(added - features - set(checked)):
+        message = f'LLVM knows no {name} feature "{feature}"'
+        remedy = suggest(feature, checked, "features")
+        raise InputError(message, where=target.where, remedy=remedy)
+    if lacking := [feature for feature in architecture.required if feature not in features]:
+        problem = "64-bit code" if "64bit" in lacking else f"code for {target.triple}"
+        message = f'the CPU "{cpu}" cannot run {problem}: it lacks {", ".join(lacking)}'
+        remedy = f"Use {architecture.baseline} for the oldest CPUs, and remove none of these."
+        raise InputError(message, where=target.where, remedy=remedy)
+
+    needs = CpuLevel(cpu, tuple(feature for feature in checked if feature in features))
+    assured = _features(config(architecture.baseline, [f"+{f}" for f in needs.features]))
+    unchecked = [f for f in features - assured if re.fullmatch(architecture.instructions, f)]
+    if name == "arm" and "neon" not in features:
+        unchecked.append("d32")  # only NEON guarantees the upper half of the registers
+    final = config(cpu, attributes + [f"-{feature}" for feature in sorted(unchecked)])
+    return Level(needs, final, machine_for(name, _features(final)), target.triple)
+
+
+def _features(config: dict[str, Any]) -> set[str]:
+    return set(map(str, codegen.llvm_get_cpu_features(Target(config))))
 
 
 def _checked_features(architecture: str) -> list[str]:

@@ -28,4 +28,8 @@ def machine_for(architecture: str, features: Collection[str]) -> Machine:
         if "avx512f" in features:
             return Machine(64, 32, True, 1024 * KB)
         return Machine(32 if "avx" in features else 16, 16, "fma" in features, 512 * KB)
+    if architecture == "arm":
+        return Machine(16, 16, True, 256 * KB, multiplies_by_lane=True)
+    if architecture == "riscv64":
+        return Machine(16 if "v" in features else 4, 32, True, 256 * KB)
     return Machine(16, 32, True, 512 * KB, multiplies_by_lane=True)

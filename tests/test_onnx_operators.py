@@ -12,6 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 import tvmpack
 from tvmpack.compiler.frontends.onnx.importer import import_onnx
 from tvmpack.compiler.frontends.onnx.node import CONVERTERS
+from tvmpack.dtypes import is_float
 from tvmpack.job import EntrySpec, OnnxSource
 
 # The inputs that decide a shape or a mode. The cases feed them; models hold them as constants.
@@ -28,7 +29,7 @@ CONSTANT_INPUTS = {
 
 # What the manual says is refused. Any other refusal is a regression.
 KNOWN_REFUSALS = [
-    r"tensors of type (b?float\d|u?int[24]\b|string|complex)",
+    r"tensors of type (float[468]e|u?int[24]\b|string|complex)",
     "inputs that are not tensors",
     "training",
     "MaxPool with output 1",
@@ -71,7 +72,8 @@ def array(value):
 
 def assert_as_expected(actual, expected, case):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind == "f":
+    if is_float(expected.dtype.name):
+        actual, expected = actual.astype("float64"), expected.astype("float64")
         np.testing.assert_allclose(actual, expected, rtol=case.rtol, atol=case.atol)
     else:
         np.testing.assert_array_equal(actual, expected)

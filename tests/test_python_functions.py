@@ -86,7 +86,7 @@ def test_relax_mixes_our_kernels_with_tvms(library):
     ("name", "reason"),
     [
         ("needs_the_runtime", "needs TVM's runtime"),
-        ("half_precision", "float16"),
+        ("quarter_precision", "float8_e4m3fn"),
         ("accumulates", 'reads "c" before it writes it'),
     ],
 )

@@ -68,6 +68,8 @@ def borrow(tensor: Any, for_writing: bool) -> tuple[int, object]:
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))
         except BufferError:
+            if tensor.dtype.name == "bfloat16":
+                return _borrow_bfloat16(tensor, for_writing)
             if for_writing:
                 raise
             # DLPack has neither byte orders nor strides that split an element.
@@ -93,6 +95,21 @@ def borrow(tensor: Any, for_writing: bool) -> tuple[int, object]:
     if for_writing and _Versioned.from_address(address).flags & _READ_ONLY:
         raise BufferError("it is read-only")
     return address + _TENSOR_OFFSET, capsule
+
+
+def _borrow_bfloat16(array: Any, for_writing: bool) -> tuple[int, object]:
+    """NumPy exports only its own types, so export the bits and correct the description."""
+    bits = array.view(np.dtype("uint16").newbyteorder(array.dtype.byteorder))
+    address, owner = borrow(bits, for_writing)
+    DLTensor.from_address(address).dtype.code = DTYPES["bfloat16"].code
+    return address, owner
+
+
+def to_torch(torch: Any, array: Any) -> Any:
+    """A tensor that shares the array's memory."""
+    if array.dtype.kind == "V":  # bfloat16, which PyTorch does not take from NumPy
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _from_torch(torch: Any, tensor: Any, for_writing: bool) -> object:

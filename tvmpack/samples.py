@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tvmpack.arrays import converted, numpy_type
 from tvmpack.dtypes import is_float
 from tvmpack.errors import ArgumentError, InputError, suggest
 from tvmpack.loader import Library, TensorInfo
@@ -35,7 +36,14 @@ def read_arrays(path: Path) -> Arrays:
         raise InputError(f"{path} is not an .npz file of numbers", remedy=remedy) from None
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise InputError(f"{path} is a zip archive of other things than arrays", remedy=remedy)
-    return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
+    return {name: _in_native_type(array) for name, array in arrays.items()}
+
+
+def _in_native_type(array: NDArray[Any]) -> NDArray[Any]:
+    # The .npy format cannot name bfloat16, and calls it two raw bytes.
+    if array.dtype == "V2":
+        return array.view(numpy_type("bfloat16"))
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
@@ -90,12 +98,12 @@ def made_up_inputs(library: Library, entry: str, sizes: Mapping[str, int], seed:
 def _made_up(info: TensorInfo, shape: list[int], random: np.random.Generator) -> NDArray[Any]:
     if "mask" in info.name.lower():
         # Like a padded text: all but the end counts.
-        mask = np.ones(shape, info.dtype)
+        mask = np.ones(shape, numpy_type(info.dtype))
         if shape:
             mask[..., max(shape[-1] * 3 // 4, 1) :] = 0
         return mask
     if is_float(info.dtype):
-        return np.asarray(random.standard_normal(shape), info.dtype)
+        return converted(random.standard_normal(shape), info.dtype)
     # 0 and 1 are valid as token ids, as token types and as most other indices.
     return np.asarray(random.integers(0, 2, shape), info.dtype)
 

@@ -77,9 +77,9 @@ def needs_the_runtime():
     return [x, topi.sort(x)]
 
 
-def half_precision():
-    x = te.placeholder((8,), "float16", name="x")
-    return [x, topi.negative(x)]
+def quarter_precision():
+    x = te.placeholder((8,), "float8_e4m3fn", name="x")
+    return [x, topi.identity(x)]
 
 
 def accumulates():

@@ -52,10 +52,10 @@ class Contraction:
 
 
 def factors(reduction: Expr) -> tuple[Expr, Expr] | None:
-    """The two tensors, each perhaps padded, of a sum of products."""
+    """The two tensors, each perhaps padded, of a sum of products. 16-bit ones keep their type."""
     if reduction.op != "reduce" or reduction.data != "add" or reduction.args[0].op != "mul":
         return None
-    a, b = reduction.args[0].args
+    a, b = map(ir.unwidened, reduction.args[0].args)
     return (a, b) if a is not b and all(x.op == "at" or is_move(x) for x in (a, b)) else None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import dims
+from tvmpack.arrays import converted, numpy_type
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.dims import Atom, Axis, Dim, Extreme, Quotient, Symbol
@@ -60,7 +61,7 @@ def constant(expr: Expr, axes: Sequence[Axis]) -> NDArray[Any] | None:
     if not isinstance(size, int) or any(dims.leaves(axis.extent) for axis in axes):
         return None
     if size == 0:
-        return np.zeros([dims.estimate(axis.extent) for axis in axes], expr.dtype)
+        return np.zeros([dims.estimate(axis.extent) for axis in axes], numpy_type(expr.dtype))
     if not is_constant(expr):
         return None
     work = size * math.prod(dims.estimate(ir.extent_of(r.axes)) for r in ir.find(expr, "reduce"))
@@ -86,7 +87,7 @@ class _Grid:
 
     def value(self, expr: Expr) -> Any:
         if expr not in self._values:
-            self._values[expr] = np.asarray(self._compute(expr)).astype(expr.dtype, copy=False)
+            self._values[expr] = converted(self._compute(expr), expr.dtype)
         return self._values[expr]
 
     def _compute(self, expr: Expr) -> Any:

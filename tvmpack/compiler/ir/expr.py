@@ -2,6 +2,9 @@
 
 Expressions are interned: equal ones are the same object, so `is` compares them and a value that
 is used twice is computed once.
+
+float16 and bfloat16 are storage types: only loads, constants, casts and choices among those have
+them. `apply` and `reduce` widen their operands to float32.
 """
 
 from __future__ import annotations
@@ -19,8 +22,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import dims
+from tvmpack.arrays import converted
 from tvmpack.dims import Atom, Axis, Dim, Shape
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import arithmetic_type, is_float, is_half
 
 _serials = itertools.count()
 
@@ -102,6 +106,7 @@ class Expr:
 
     const, index   a number; the value of `indices[0]`
     load           `data[indices]`
+    cast           `args[0]` converted; with `data`, a rounding that fusion may drop (`rounded`)
     inside         whether `0 <= indices[0] < indices[1]`
     guard          like select, but only the chosen branch is evaluated
     reduce         `args[0]` combined over `axes` by the operator `data`
@@ -201,8 +206,7 @@ def node(
 
 
 def const(value: Any, dtype: str) -> Expr:
-    with np.errstate(all="ignore"):
-        return node("const", dtype, data=np.array(value).astype(dtype).item())
+    return node("const", dtype, data=converted(value, dtype).item())
 
 
 def index(value: Dim, dtype: str = "int64") -> Expr:
@@ -214,7 +218,42 @@ def index(value: Dim, dtype: str = "int64") -> Expr:
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
+    if dtype == "float32" and is_optional_rounding(value):
+        return value.args[0]
+    if dtype == "float32" and is_half(value.dtype) and value.op == "select":
+        return select(value.args[0], *map(widened, value.args[1:]))
     return const(value.data, dtype) if value.op == "const" else node("cast", dtype, (value,))
+
+
+def widened(value: Expr) -> Expr:
+    return cast(value, arithmetic_type(value.dtype))
+
+
+def unwidened(value: Expr) -> Expr:
+    """The 16-bit float that `value` is the widening of, or else `value` itself."""
+    widens = value.op == "cast" and value.dtype == "float32" and is_half(value.args[0].dtype)
+    return value.args[0] if widens else value
+
+
+def rounded(value: Expr, dtype: str) -> Expr:
+    """A result in its tensor's type. Unlike a cast, this vanishes if the value is widened again."""
+    if not is_half(dtype) or value.dtype != "float32" or value.op == "const":
+        return cast(value, dtype)
+    if unwidened(value).dtype == dtype:
+        return unwidened(value)
+    return node("cast", dtype, (value,), data="optional")
+
+
+def is_optional_rounding(expr: Expr) -> bool:
+    return expr.op == "cast" and expr.data is not None
+
+
+def is_half_cast(expr: Expr) -> bool:
+    return expr.op == "cast" and (is_half(expr.dtype) or is_half(expr.args[0].dtype))
+
+
+def _computable(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    return _typed([widened(o) if isinstance(o, Expr) else o for o in operands])
 
 
 def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
@@ -227,14 +266,18 @@ def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
 
 def apply(op: str, *operands: Operand) -> Expr:
     """An arithmetic, logical or mathematical operator on operands of one type."""
-    args = _typed(operands)
+    args = _computable(operands)
     if op in ("mul", "div") and args[1].op == "const" and args[1].data == 1:
         return args[0]
     return node(op, "bool" if op in COMPARISONS else args[0].dtype, args)
 
 
 def select(condition: Expr, if_true: Operand, if_false: Operand, *, lazy: bool = False) -> Expr:
-    branches = _typed([if_true, if_false])
+    given = (if_true, if_false)
+    dtype = next(branch.dtype for branch in given if isinstance(branch, Expr))
+    # A choice stays in 16 bits only if that rounds neither branch.
+    fits = (b.dtype == dtype if isinstance(b, Expr) else const(b, dtype).data == b for b in given)
+    branches = _typed(given) if all(fits) else _computable(given)
     if condition.op == "const":
         return branches[0 if condition.data else 1]
     return node("guard" if lazy else "select", branches[0].dtype, (condition, *branches))
@@ -271,6 +314,7 @@ def identity_of(op: str, dtype: str) -> Expr:
 
 
 def reduce_over(op: str, axes: Sequence[Axis], body: Expr) -> Expr:
+    body = widened(body)
     if any(axis.extent == 0 for axis in axes):
         return identity_of(op, body.dtype)
     kept = tuple(axis for axis in axes if axis.extent != 1)
@@ -366,6 +410,8 @@ class Rewriter:
             return index(indices[0])
         if expr.op in ("guard", "select"):
             return select(*args, lazy=expr.op == "guard")
+        if is_half_cast(expr):
+            return (rounded if is_optional_rounding(expr) else cast)(args[0], expr.dtype)
         if expr.op == "and" and expr.dtype == "bool":
             return both(*args)
         return node(expr.op, expr.dtype, args, indices=indices, axes=axes, data=expr.data)

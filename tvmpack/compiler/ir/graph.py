@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvmpack import dims
@@ -115,6 +115,17 @@ class Graph:
                 return self.from_dims(known, shape, expr.dtype)
             self.steps.append(Stage(out, axes, expr, (self.origin,)))
         return out
+
+    def rounded(self, result: Buffer, dtype: str) -> Buffer:
+        """An operator's float32 result in 16 bits, rounded by the stage that computes it."""
+        stage = next((s for s in reversed(self.stages) if s.out is result), None)
+        if stage is None:
+            return self.compute(result.shape, lambda i: ir.rounded(result[i], dtype))
+        if stage.expr.op != "load":
+            return self.compute(result.shape, lambda i: ir.rounded(stage.at(i), dtype))
+        source = self.rounded(stage.expr.data, dtype)
+        moved = replace(stage, expr=source[stage.expr.indices])
+        return self.compute(result.shape, moved.at)
 
     def from_dims(self, values: Sequence[Dim], shape: Sequence[Dim], dtype: str) -> Buffer:
         """A small integer tensor whose elements are sizes."""

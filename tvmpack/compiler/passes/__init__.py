@@ -8,15 +8,18 @@ from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_
 from tvmpack.compiler.passes.layout import choose_layouts
 from tvmpack.compiler.passes.pack import pack_weights
 from tvmpack.compiler.passes.views import flatten_and_drop_copies
+from tvmpack.compiler.passes.widen import widen_operands
 
 
 def optimise(graph: Graph, opt_level: int) -> None:
+    """For a CPU. Widening, attention and packing suit only its schedules; the rest, any device."""
     across_operators = opt_level >= 1
     graph.remove_dead_steps()
     if across_operators:
         choose_layouts(graph)
     inline_moves(graph, across_operators)
     fuse_producers(graph, across_operators)
+    widen_operands(graph)
     if opt_level >= 2:
         fuse_attention(graph)
     flatten_and_drop_copies(graph)

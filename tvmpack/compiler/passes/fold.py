@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvmpack import dims
+from tvmpack.arrays import converted
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import factors
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.dims import Axis
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import is_float, is_half
 
 
 def fold_scales_into_weights(graph: Graph) -> None:
@@ -35,6 +36,13 @@ def stored(name: str, expr: Expr, axes: Sequence[Axis]) -> Expr:
     used = [axis for axis in axes if axis in expr.leaves]
     buffer = ir.constant_buffer(name, evaluate.tabulate(expr, used))
     return ir.node("load", expr.dtype, indices=(ir.position(used),), data=buffer)
+
+
+def _fits(values: Expr, axes: Sequence[Axis], dtype: str) -> bool:
+    """Whether the values neither overflow in `dtype`, nor are all so small as to lose digits."""
+    largest = np.abs(evaluate.tabulate(values, axes)).max(initial=0)
+    least_normal = 2.0**-14 if dtype == "float16" else 2.0**-126
+    return bool(largest >= least_normal and np.isfinite(converted(largest, dtype)))
 
 
 def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
@@ -60,7 +68,9 @@ def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
             scale = ir.apply(parent.op, scale, other)
     if scale.op == "const" or not np.isfinite(evaluate.tabulate(scale, channels)).all():
         return
-    name = weights.data.name
-    scaled = stored(name, weights * scale, [*channels, *reduction.axes])
+    name, axes = weights.data.name, [*channels, *reduction.axes]
+    if is_half(weights.dtype) and not _fits(weights * scale, axes, weights.dtype):
+        return
+    scaled = stored(name, ir.cast(weights * scale, weights.dtype), axes)
     product = ir.reduce_over("add", reduction.axes, source * scaled)
     stage.expr = ir.replace(stage.expr, {top: product + stored(f"{name}.bias", shift, channels)})

@@ -109,6 +109,7 @@ def _is_cheap(producer: Stage) -> bool:
     """Whether each element costs little, once what is common to its row has been computed."""
     inner = producer.loops[-1:]
     parts = [e for e in ir.walk(producer.expr, stop=ir.LOOPS) if e.leaves.intersection(inner)]
+    parts = [part for part in parts if not ir.is_half_cast(part)]
     simple = all(part.op in ("load", "add", "sub", "mul") for part in parts)
     return simple and len(parts) <= MAX_RECOMPUTED_NODES
 
@@ -146,10 +147,14 @@ def _tabulated(producer: Stage, user: Stage) -> Stage | None:
     rows = {(*load.indices[:inner], column.dim, *load.indices[inner + 1 :]) for load in loads}
     if len(rows) != 1 or any(load.children for load in loads):
         return None
-    table = ir.node("table", producer.out.dtype, (producer.at(rows.pop()),), axes=(column,))
-    return _inlined(
-        producer, user, lambda i: ir.node("at", table.dtype, (table,), indices=(i[inner],))
-    )
+    element = ir.widened(producer.at(rows.pop()))
+    table = ir.node("table", element.dtype, (element,), axes=(column,))
+
+    def read(index: tuple[dims.Dim, ...]) -> Expr:
+        stored = ir.node("at", table.dtype, (table,), indices=(index[inner],))
+        return ir.rounded(stored, producer.out.dtype)
+
+    return _inlined(producer, user, read)
 
 
 def fuse_attention(graph: Graph) -> None:

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 from tvm import ir, tirx
 
 from tvmpack import dims
+from tvmpack.arrays import converted
 from tvmpack.dims import Atom, Dim, Extreme, Quotient
-from tvmpack.dtypes import itemsize
+from tvmpack.dtypes import is_half, itemsize
 
 Value: TypeAlias = Any  # a TIR expression
 Condition: TypeAlias = Any  # a TIR expression, or a bool where it is known
@@ -23,6 +24,10 @@ SCRATCH_ALIGNMENT = 64
 
 def type_name(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def _stored_type(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else "uint16" if is_half(dtype) else dtype
 
 
 def lanes_of(value: Value) -> int:
@@ -38,6 +43,8 @@ def widen(value: Value, lanes: int) -> Value:
 
 
 def number(value: float, dtype: str, lanes: int = 1) -> Value:
+    if is_half(dtype):
+        return number(converted(value, dtype).view("uint16").item(), "uint16", lanes)
     if dtype.startswith("float"):
         return widen(tirx.FloatImm(dtype, value), lanes)
     if value >= 2**63:
@@ -59,7 +66,7 @@ class Local(Atom):
 
 @dataclass(frozen=True)
 class Memory:
-    """An array, or the part of one from `base` on. Booleans are stored as bytes."""
+    """An array, or the part of one from `base` on. Booleans are bytes, and 16-bit floats bits."""
 
     buffer: Any
     dtype: str
@@ -74,7 +81,7 @@ class Cell:
 
     def __init__(self, code: Code, dtype: str, lanes: int) -> None:
         self._code, self._dtype, self._lanes = code, dtype, lanes
-        stored = type_name("uint8" if dtype == "bool" else dtype, lanes)
+        stored = type_name(_stored_type(dtype), lanes)
         self._buffer = tirx.decl_buffer((1,), stored, "cell", scope="local", layout=None)
         code.prologue.append(tirx.AllocBuffer(self._buffer))
 
@@ -114,8 +121,7 @@ class Code:
         self._scratch = tirx.Var("scratch", ir.PointerType(ir.PrimType("uint8"), "global"))
 
     def pointer_param(self, name: str, dtype: str) -> Memory:
-        stored = "uint8" if dtype == "bool" else dtype
-        pointer = tirx.Var(name, ir.PointerType(ir.PrimType(stored), "global"))
+        pointer = tirx.Var(name, ir.PointerType(ir.PrimType(_stored_type(dtype)), "global"))
         self.params.append(pointer)
         return self._declare(name, dtype, pointer)
 
@@ -127,11 +133,10 @@ class Code:
         self.params.append(self._scratch)
 
     def _declare(self, name: str, dtype: str, pointer: Value) -> Memory:
-        stored = "uint8" if dtype == "bool" else dtype
         # Callers' arrays are aligned to their elements only.
         buffer = tirx.decl_buffer(
             (tirx.IntImm("int64", 2**62),),
-            stored,
+            _stored_type(dtype),
             name,
             data_alignment=itemsize(dtype),
             layout=None,

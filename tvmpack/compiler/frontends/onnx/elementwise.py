@@ -10,7 +10,7 @@ from tvmpack.compiler.frontends.onnx.node import Node, converts, dtype_of
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr, Operand, apply, select
 from tvmpack.compiler.ir.graph import Unsupported
-from tvmpack.dtypes import is_float, itemsize
+from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 
 _PRIMITIVES = {
     **{
@@ -127,6 +127,7 @@ def _power(n: Node, base: Expr, exponent: Expr) -> Expr:
         return functools.reduce(Expr.__mul__, [base] * int(exponent.data))
     if not is_float(base.dtype) and itemsize(base.dtype) == 8:
         raise Unsupported("a 64-bit integer base")
+    base, exponent = ir.widened(base), ir.widened(exponent)
     wide = base.dtype if base.dtype == exponent.dtype == "float32" else "float64"
     return ir.cast(apply("pow", ir.cast(base, wide), ir.cast(exponent, wide)), base.dtype)
 
@@ -177,7 +178,7 @@ def clip(n: Node) -> Buffer:
     for position, name, op in ((1, "min", "max"), (2, "max", "min")):
         limit = n.optional(position)
         if n.attr(name) is not None:
-            limit = n.constant(n.attr(name), result.dtype)
+            limit = n.constant(n.attr(name), arithmetic_type(result.dtype))
         if limit is not None:
             result = n.map(functools.partial(apply, op), result, limit)
     return result

@@ -21,6 +21,7 @@ from tvmpack.compiler.frontends.onnx.node import CONVERTERS, Node, constant_of, 
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported
+from tvmpack.dtypes import is_half
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, PythonSource
 
@@ -128,7 +129,7 @@ class _Importer:
         if any(name and buffer is None for name, buffer in zip(proto.input, inputs, strict=True)):
             self.tensors.update(dict.fromkeys(proto.output))
             return
-        self._check_against_schema(proto, inputs)
+        types = self._check_against_schema(proto, inputs)
         node = Node(self.graph, proto, self.opset, inputs)
         result = CONVERTERS[proto.op_type](node)
         results = [result] if isinstance(result, Buffer) else list(result)
@@ -136,11 +137,16 @@ class _Importer:
             raise Unsupported(f"the attribute {', '.join(sorted(node.unread))}")
         for position, name in enumerate(proto.output):
             if position < len(results):
-                self.tensors[name] = results[position]
+                result, dtype = results[position], types[min(position, len(types) - 1)]
+                narrower = is_half(dtype) and result.dtype != dtype
+                self.tensors[name] = self.graph.rounded(result, dtype) if narrower else result
             elif name in needed:
                 raise Unsupported(f"output {position} in use")
 
-    def _check_against_schema(self, proto: onnx.NodeProto, inputs: list[Buffer | None]) -> None:
+    def _check_against_schema(
+        self, proto: onnx.NodeProto, inputs: list[Buffer | None]
+    ) -> list[str]:
+        """Returns the type of each formal output, or "" where no input decides it."""
         try:
             schema = onnx.defs.get_schema(proto.op_type, self.opset)
         except onnx.defs.SchemaError:
@@ -160,9 +166,10 @@ class _Importer:
             if buffer is not None:
                 formal = schema.inputs[min(position, len(schema.inputs) - 1)]
                 name = {"float32": "float", "float64": "double"}.get(buffer.dtype, buffer.dtype)
-                same = bound.setdefault(formal.type_str, name) == name
+                same = bound.setdefault(formal.type_str, buffer.dtype) == buffer.dtype
                 if f"tensor({name})" not in formal.types or not same:
                     raise InvalidModel(f"its input {formal.name} cannot be {buffer.dtype}")
+        return [bound.get(formal.type_str, "") for formal in schema.outputs]
 
     def _refuse(self, what: str, name: str, outputs: list[str]) -> None:
         self.refusals.setdefault(what, []).append(name)

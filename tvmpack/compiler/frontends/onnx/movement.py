@@ -20,7 +20,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Unsupported
 from tvmpack.dims import Dim
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import arithmetic_type, is_float
 
 
 @converts("Constant")
@@ -67,8 +67,8 @@ def range_(n: Node) -> Buffer:
     else:
         span = n.sizes(1, "limit")[0] - n.sizes(0, "start")[0]
         count = dims.ceildiv(span if step > 0 else -span, abs(step))
-    length = dims.maximum(count, 0)
-    return n.compute([length], lambda i: scalar(n[0]) + ir.index(i[0], n[0].dtype) * step)
+    length, dtype = dims.maximum(count, 0), arithmetic_type(n[0].dtype)
+    return n.compute([length], lambda i: scalar(n[0]) + ir.index(i[0], dtype) * step)
 
 
 def reshaped(n: Node, x: Buffer, new: Sequence[Dim]) -> Buffer:

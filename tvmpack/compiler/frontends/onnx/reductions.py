@@ -17,7 +17,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr, apply
 from tvmpack.compiler.ir.graph import Unsupported
 from tvmpack.dims import Dim
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import arithmetic_type, is_float
 
 _exp, _log, _sqrt = (functools.partial(apply, op) for op in ("exp", "log", "sqrt"))
 
@@ -40,7 +40,7 @@ def _fold(
 def _mean(
     n: Node, x: Buffer, axes: Sequence[int], each: Callable[[Expr], Expr] = lambda x: x
 ) -> Buffer:
-    count = ir.index(dims.product(x.shape[axis] for axis in axes), x.dtype)
+    count = ir.index(dims.product(x.shape[axis] for axis in axes), arithmetic_type(x.dtype))
     return n.map(lambda total: total / count, _fold(n, "add", x, axes, each))
 
 
@@ -176,7 +176,7 @@ def batch_norm(n: Node) -> Buffer:
     n.ignore("momentum")
     n.choice("training_mode", 0)
     n.choice("spatial", 1)
-    if len({x.dtype for x in n.inputs}) > 1 or n.output_count > 1:
+    if len({arithmetic_type(x.dtype) for x in n.inputs}) > 1 or n.output_count > 1:
         raise Unsupported("mixed types or training outputs")
     epsilon = n.attr("epsilon", 1e-5)
     scale = n.map(lambda gamma, variance: gamma / _sqrt(variance + epsilon), n[1], n[4])

@@ -13,7 +13,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Unsupported
 from tvmpack.dims import Dim
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import arithmetic_type, is_float
 
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -97,7 +97,7 @@ def _picked(n: Node, x: Buffer, axis: int, source: NDArray[Any]) -> Buffer:
 
 def _blended(n: Node, x: Buffer, axis: int, source: NDArray[Any]) -> Buffer:
     low, high = n.constant(np.floor(source), "int64"), n.constant(np.ceil(source), "int64")
-    shares = n.constant(source - np.floor(source), x.dtype)
+    shares = n.constant(source - np.floor(source), arithmetic_type(x.dtype))
 
     def element(i: list[Dim]) -> Expr:
         share = shares[[i[axis]]]

@@ -11,6 +11,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Unsupported
 from tvmpack.dims import Dim
+from tvmpack.dtypes import arithmetic_type
 
 
 class _Window:
@@ -199,7 +200,7 @@ def pool(n: Node) -> Buffer:
             ir.inside(at, size + before + after) if with_pads else ir.inside(at - before, size)
             for at, size, before, after in parts
         ]
-        return ir.cast(ir.both(*tests), dtype)
+        return ir.cast(ir.both(*tests), arithmetic_type(dtype))
 
     divisor = n.compute(
         counts, lambda i: ir.reduce("add", window.kernel, lambda k: counted(window.positions(i, k)))

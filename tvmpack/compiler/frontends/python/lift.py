@@ -15,7 +15,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr, apply
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.dims import Dim
-from tvmpack.dtypes import DTYPES, is_float
+from tvmpack.dtypes import DTYPES, is_float, is_half
 
 _SPATIAL, _REDUCTION = 0, 2
 _UNBOUNDED = 1 << 48
@@ -192,7 +192,9 @@ class _Lifter:
 
         first = self.value(start.value)
         result = ir.reduce(op, list(reduced.values()), body)
-        return result if first is ir.identity_of(op, first.dtype) else apply(op, result, first)
+        if first is not ir.identity_of(op, first.dtype):
+            result = apply(op, result, first)
+        return _in_type(result, first.dtype)
 
     def value(self, expr: Any) -> Expr:
         kind, dtype = type(expr).__name__, str(expr.ty)
@@ -205,7 +207,7 @@ class _Lifter:
                 return ir.inside(_MARGINS[kind](self.dim(expr.a), self.dim(expr.b)), _UNBOUNDED)
             return ir.index(self.dim(expr), dtype)
         except NotLiftable:
-            return self._operation(kind, dtype, expr)
+            return _in_type(self._operation(kind, dtype, expr), dtype)
 
     def _operation(self, kind: str, dtype: str, expr: Any) -> Expr:
         match kind:
@@ -251,6 +253,10 @@ class _Lifter:
         condition, *branches = map(self.value, operands)
         parts = [part for branch in branches for part in ir.walk(branch)]
         return ir.select(condition, *branches, lazy=not all(map(_is_harmless, parts)))
+
+
+def _in_type(result: Expr, dtype: str) -> Expr:
+    return ir.rounded(result, dtype) if is_half(dtype) else result
 
 
 def _is_harmless(part: Expr) -> bool:

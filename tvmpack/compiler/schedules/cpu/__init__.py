@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import recognise_attention
+from tvmpack.compiler.ir.contraction import Contraction, recognise_attention
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.ir.winograd import PACKINGS
 from tvmpack.compiler.schedules.cpu.attention import schedule_attention
@@ -22,11 +23,17 @@ def schedule(body: KernelBody, machine: Machine) -> tuple[Any, Dim]:
     frame, nest = Frame(body, machine), body.nest
     for _ in frame.code.when(frame.code.less(0, ir.extent_of(nest.loops))):
         if attention := recognise_attention(nest.expr, nest.loops):
-            schedule_attention(frame, attention)
+            scores, output = map(_converting, (attention.scores, attention.output))
+            schedule_attention(frame, replace(attention, scores=scores, output=output))
         elif nest.contraction and nest.contraction.packing in PACKINGS:
             WinogradSchedule(frame, nest.contraction).emit()
         elif nest.contraction:
-            MatmulSchedule(frame, nest.contraction).emit()
+            MatmulSchedule(frame, _converting(nest.contraction)).emit()
         else:
             schedule_loops(frame)
     return frame.code.function(), frame.code.scratch_bytes
+
+
+def _converting(product: Contraction) -> Contraction:
+    """`product`, with a 16-bit right-hand side widened as it is packed."""
+    return replace(product, right=ir.widened(product.right))

@@ -29,6 +29,7 @@ class Epilogue:
         self._product, self._expr, self._tile, self._destination = product, expr, tile, destination
         self._spill = code.scratch(product.reduction.dtype, tile.rows * tile.width)
         parts = [e for e in ir.walk(expr, stop=ir.LOOPS) if product.column in e.leaves]
+        parts = [e for e in parts if not ir.is_half_cast(e)]
         contiguous = all(
             dims.stride(e.offset, product.column) == 1 for e in parts if e.op == "load"
         )

@@ -22,7 +22,7 @@ from tvmpack.compiler.schedules.code import (
     same,
     widen,
 )
-from tvmpack.compiler.schedules.cpu import arithmetic
+from tvmpack.compiler.schedules.cpu import arithmetic, halves
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Atom, Axis, Dim
 
@@ -141,7 +141,8 @@ class Scope:
             case "table":
                 return self.tabulate(expr, self.code.scratch(expr.dtype, expr.axes[0].extent))
             case "cast":
-                return arithmetic.cast(self.value(expr.args[0]), expr.dtype)
+                value, source = self.value(expr.args[0]), expr.args[0].dtype
+                return halves.cast(self.code, self.machine, value, source, expr.dtype)
         args = [widen(self.value(arg), lanes) for arg in expr.args]
         return arithmetic.apply(self.code, expr.op, args, lambda z: self._fault(z, DIVISION_FAULT))
 

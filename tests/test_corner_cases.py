@@ -1,0 +1,111 @@
+"""Models that exporters seldom write and random graphs seldom reach, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+import support
+from support import assert_close, normal
+
+import tvmpack
+
+FIRST, LAST = -(2**63), 2**63 - 1
+
+
+def corner(inputs, body, feeds, outputs="float y", dims=None, **weights):
+    """A function's settings, and the inputs to try it with."""
+    proto = support.model(f"g ({inputs}) => ({outputs}) {{ {body} }}", 20, **weights)
+    for output in proto.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    return {"model": proto, "dims": dims or {}}, feeds
+
+
+def attention(body, *sizes, is_open=False, **weights):
+    """`body` turns the scores s into y. Each size is queries, keys, depth and columns."""
+    n, m, d, e = "nmde" if is_open else sizes[0]
+    inputs = f"float[2,{n},{d}] q, float[2,{d},{m}] k, float[2,{m},{e}] v"
+    feeds = [
+        {"q": normal(2, n, d), "k": normal(2, d, m, seed=1), "v": normal(2, m, e, seed=2)}
+        for n, m, d, e in sizes
+    ]
+    return corner(inputs, f"s = MatMul(q, k)  {body}", feeds, **weights)
+
+
+CASES = {
+    "open_attention": attention(
+        "p = Softmax(s)  y = MatMul(p, v)",
+        *[(1, 1, 1, 1), (0, 3, 3, 3), (3, 0, 3, 3), (3, 3, 0, 3), (19, 67, 3, 33)],
+        is_open=True,
+    ),
+    "probabilities_used_twice": attention(
+        "p = Softmax(s)  o = MatMul(p, v)  y = Add(o, p)", (5, 9, 7, 9)
+    ),
+    "softmax_over_queries": attention("p = Softmax<axis=1>(s)  y = MatMul(p, v)", (9, 9, 7, 9)),
+    "masked_softmax_in_float64": attention(
+        "t = Where(mask, s, low)  u = Cast<to=11>(t)  r = Softmax(u)  p = Cast<to=1>(r)"
+        "  y = MatMul(p, v)",
+        (5, 19, 7, 9),
+        mask=normal(5, 19) > 0,
+        low=np.float32(-np.inf),
+    ),
+    "sizes_of_at_most_one": corner(
+        "float[n,m] x, float[m,n] z",
+        "p = MatMul(x, z)  r = ReduceMax(x, one)  y = Add(p, r)",
+        [{"x": normal(n, m), "z": normal(m, n, seed=1)} for n in (0, 1) for m in (0, 1)],
+        dims={"n": "0..1", "m": "0..1"},
+        one=[1],
+    ),
+    "outputs_that_are_views": corner(
+        "float[n,3] x",
+        "a = Exp(x)  y = Identity(a)  z = Reshape(a, flat)  t = Neg(z)"
+        "  u = Identity(x)  v = Identity(w)",
+        [{"x": normal(n, 3)} for n in (0, 1, 4)],
+        "float y, float z, float t, float u, float v",
+        flat=[-1],
+        w=normal(3),
+    ),
+    "empty_axis": corner(
+        "float[n,0] x, float[n,3] z",
+        "e = Exp(x)  y = Concat<axis=1>(e, z, x)  p = MatMul(x, w)  u = Pad(x, pads)",
+        [{"x": normal(n, 0), "z": normal(n, 3)} for n in (0, 2)],
+        "float y, float p, float u",
+        w=normal(0, 4),
+        pads=[0, 1, 0, 1],
+    ),
+    "backwards_through_open_parts": corner(
+        "float[n] x, float[m] z",
+        "c = Concat<axis=0>(x, z, x)  s = Slice(c, start, end, zero, step)  y = Tile(s, two)",
+        [{"x": normal(n), "z": normal(m, seed=1)} for n, m in [(0, 0), (1, 0), (5, 40), (33, 2)]],
+        start=[-2],
+        end=[FIRST],
+        zero=[0],
+        step=[-3],
+        two=[2],
+    ),
+    "identities_that_nan_breaks": corner(
+        "float[4] x",
+        "y = Mul(x, zero)  u = Sub(x, x)  v = Div(x, x)  e = Equal(x, x)",
+        [{"x": np.float32([np.nan, np.inf, 0, 1])}],
+        "float y, float u, float v, bool e",
+        zero=np.float32(0),
+    ),
+    "dilation_equal_to_stride": corner(
+        "float[1,32,25,27] x",
+        "y = Conv<strides=[2,2], dilations=[2,2]>(x, w)",
+        [{"x": normal(1, 32, 25, 27)}],
+        w=normal(32, 32, 3, 3),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    functions = {name: settings for name, (settings, _) in CASES.items()}
+    return tvmpack.load(support.build(tmp_path_factory.mktemp("corners"), functions)["native"], 2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_onnx_runtime(library, name):
+    settings, feeds = CASES[name]
+    for feed in feeds:
+        expected = support.reference(settings["model"], feed)
+        for ours, theirs in zip(support.as_list(library[name](feed)), expected, strict=True):
+            assert_close(ours, theirs)

@@ -18,10 +18,13 @@ _API = (
 )  # fmt: skip
 
 
-def exported_symbols(program: Program) -> list[str]:
+def exported_symbols(program: Program, *, static: bool = False) -> list[str]:
     names = [*_API, *(f"run_{name}" for name in header.typed_functions(program))]
+    api = [f"{program.name}_{name}" for name in names]
+    if static:
+        return api
     return [
-        *(f"{program.name}_{name}" for name in names),
+        *api,
         *(f"__tvm_ffi_{name}" for name in _callable_names(program)),
         *graph_json.classic_functions(program).values(),
         "__TVMAPISetLastError",
@@ -32,14 +35,18 @@ def _callable_names(program: Program) -> list[str]:
     return [*(entry.name for entry in program.entries), *program.dispatchers()]
 
 
-def source_text(program: Program, params: ParamsLayout, params_file: str) -> str:
+def source_text(
+    program: Program, params: ParamsLayout, params_file: str, *, static: bool = False
+) -> str:
+    """A static library has no adapters for other loaders: their names would clash in a program."""
     writer = _Writer(program, params)
     sections = [
-        writer.preamble(),
+        writer.preamble(static),
         *(writer.kernel(number, kernel) for number, kernel in enumerate(program.kernels)),
         *(writer.entry(entry) for entry in program.entries),
         writer.library(params_file),
-        writer.exports(),
+        writer.typed_functions(),
+        *([] if static else [writer.adapters()]),
         iter(['#include "runtime.c"']),
     ]
     return "\n\n".join("\n".join(section) for section in sections) + "\n"
@@ -49,7 +56,7 @@ class _Writer:
     def __init__(self, program: Program, params: ParamsLayout) -> None:
         self.program, self.params = program, params
 
-    def preamble(self) -> Iterator[str]:
+    def preamble(self, static: bool) -> Iterator[str]:
         entries = self.program.entries
         signatures = [entry.inputs + entry.outputs for entry in entries]
         limits = {
@@ -62,6 +69,8 @@ class _Writer:
         yield f"#define TP_API(suffix) {self.program.name}_##suffix"
         yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
         yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"
+        if static:
+            yield "#define TP_STATIC 1"
         yield f'#include "{HEADER_NAME}"\n#include "runtime.h"'
 
     def kernel(self, number: int, kernel: Kernel) -> Iterator[str]:
@@ -152,12 +161,14 @@ class _Writer:
         yield f"    {len(self.program.entries)}, tp_entries,"
         yield f"    {len(levels)}, {c_text.array('const char *const', levels)},\n}};"
 
-    def exports(self) -> Iterator[str]:
+    def typed_functions(self) -> Iterator[str]:
         for name, entry in header.typed_functions(self.program).items():
             tensors = [f"(DLTensor *){parameter}" for parameter in header.parameter_names(entry)]
             listed = c_text.array("DLTensor *const", tensors)
             yield f"TP_EXPORT {header.prototype(self.program, name, entry)} {{"
             yield f'    return tp_call(model, "{name}", {listed}, {len(tensors)});\n}}\n'
+
+    def adapters(self) -> Iterator[str]:
         for name in _callable_names(self.program):
             yield f"TP_EXPORT int __tvm_ffi_{name}(TP_OPTIONAL void *handle, const void *args,"
             yield "        int32_t count, TP_OPTIONAL void *result) {"

@@ -74,7 +74,7 @@ TP_EXPORT void TP_API(set_trace)(tp_model *model, tvmpack_trace trace, void *use
     if (!model)
         return;
     tp_notice_fork(model);
-    pthread_mutex_lock(&model->lock);
+    tp_lock(&model->lock);
     model->trace = trace, model->trace_user = user;
-    pthread_mutex_unlock(&model->lock);
+    tp_unlock(&model->lock);
 }

@@ -85,7 +85,7 @@ static int tp_place(const tp_binding *binding, DLTensor *const *tensors, int32_t
             in_place = false;
         }
         if (!in_place && ((uint64_t)extent->bytes > SIZE_MAX / 2 ||
-                          posix_memalign(&copies[i], TP_ALIGNMENT, (size_t)extent->bytes)))
+                          !(copies[i] = tp_alloc_aligned(TP_ALIGNMENT, (size_t)extent->bytes))))
             return tp_fail(TVMPACK_NO_RESOURCES, "%s: out of memory for a dense copy of \"%s\"",
                            entry->signature.name, entry->signature.tensors[i].name);
         io[i] = in_place ? extent->data : copies[i];
@@ -100,14 +100,14 @@ static int tp_execute(tp_run *run, int (*body)(tp_run *), const int64_t *slots, 
                       int64_t scratch) {
     tp_model *model = run->model;
     tp_notice_fork(model);
-    pthread_mutex_lock(&model->lock);
+    tp_lock(&model->lock);
     run->level = model->level;
     run->calls_done = 0;
     run->weights = model->params ? model->params->bytes : NULL;
     int status = tp_reserve(run, slots, slot_count, scratch);
     if (!status)
         status = body(run);
-    pthread_mutex_unlock(&model->lock);
+    tp_unlock(&model->lock);
     return status;
 }
 
@@ -133,7 +133,7 @@ static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, 
     for (int32_t i = 0; i < count; i++) {
         if (copies[i] && i >= inputs && !status)
             tp_copy(tensors[i], 0, extents[i].data, copies[i], true);
-        free(copies[i]);
+        tp_free_aligned(copies[i]);
     }
     return status;
 }

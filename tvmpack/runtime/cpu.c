@@ -40,13 +40,11 @@ static void tp_feature_words(uint64_t *words) {
     /* Wide registers count only if the operating system saves them. */
     if ((saved & 0x06) != 0x06)
         words[TP_1C] &= ~(1u << 28);
-    if ((saved & 0xe6) != 0xe6)
+    if ((saved & 0xe6) != 0xe6 && !tp_enables_avx512_on_use())
         words[TP_7B] &= ~(1u << 16);
 }
 #else
-#include <sys/auxv.h>
-
-enum { TP_HWCAP, TP_HWCAP2, TP_WORDS };
+enum { TP_HWCAP, TP_HWCAP2, TP_HWPROBE, TP_VECTOR_BITS, TP_WORDS };
 #if defined(__aarch64__)
 static const tp_feature tp_aarch64_features[] = {
     {"neon", TP_HWCAP, 1}, {"fullfp16", TP_HWCAP, 10}, {"rdm", TP_HWCAP, 12},
@@ -61,13 +59,23 @@ static const tp_feature tp_arm_features[] = {
 };
 #define TP_FEATURES tp_arm_features
 #else
-static const tp_feature tp_riscv64_features[] = {{"v", TP_HWCAP, 21}, {"", 0, 0}};
+static const tp_feature tp_riscv64_features[] = {
+    {"v", TP_HWCAP, 21}, {"zvl256b", TP_VECTOR_BITS, 8}, {"zvl512b", TP_VECTOR_BITS, 9},
+    {"zvl1024b", TP_VECTOR_BITS, 10}, {"zba", TP_HWPROBE, 3}, {"zbb", TP_HWPROBE, 4},
+    {"zbs", TP_HWPROBE, 5}, {"", 0, 0},
+};
 #define TP_FEATURES tp_riscv64_features
 #endif
 
 static void tp_feature_words(uint64_t *words) {
-    words[TP_HWCAP] = getauxval(AT_HWCAP);
-    words[TP_HWCAP2] = getauxval(26);
+    tp_capabilities(words);
+#ifdef __riscv
+    if (words[TP_HWCAP] >> 21 & 1) {
+        uint64_t bytes;
+        __asm__ volatile("csrr %0, 0xc22" : "=r"(bytes)); /* vlenb */
+        words[TP_VECTOR_BITS] = bytes * 16 - 1;           /* bit n: at least 2^n bits */
+    }
+#endif
 }
 #endif
 
@@ -97,53 +105,9 @@ static int tp_choose_level(int32_t *level) {
                    missing.text);
 }
 
-/* Up to two numbers from the start of a small file; those that are not there stay as they were. */
-static void tp_read_numbers(const char *path, long long *first, long long *second) {
-    char text[64], *end;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0)
-        return;
-    ssize_t length = read(file, text, sizeof text - 1);
-    close(file);
-    text[length > 0 ? length : 0] = 0;
-    *first = strtoll(text, &end, 10);
-    if (second)
-        *second = strtoll(end, NULL, 10);
-}
-
-/* The tightest CPU quota of this process's cgroup and its parents, in cores. */
-static int64_t tp_cgroup_cores(void) {
-    int64_t cores = TP_MAX_THREADS;
-    long long quota = 0, period = 0;
-    tp_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, NULL);
-    tp_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, NULL);
-    if (quota > 0 && period > 0)
-        cores = (quota + period - 1) / period;
-
-    char line[512], group[512] = "", path[600];
-    FILE *groups = fopen("/proc/self/cgroup", "re");
-    while (groups && fgets(line, sizeof line, groups))
-        if (!strncmp(line, "0::", 3))
-            snprintf(group, sizeof group, "%.*s", (int)strcspn(line + 3, "\n"), line + 3);
-    if (groups)
-        fclose(groups);
-    for (char *cut = group + strlen(group); cut; cut = strrchr(group, '/')) {
-        *cut = 0;
-        snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpu.max", group);
-        quota = period = 0;
-        tp_read_numbers(path, &quota, &period);
-        if (quota > 0 && period > 0)
-            cores = tp_min(cores, (quota + period - 1) / period);
-    }
-    return cores;
-}
-
 static int32_t tp_default_threads(void) {
     const char *chosen = getenv("TVMPACK_NUM_THREADS");
     if (chosen && atoi(chosen) > 0)
         return (int32_t)tp_min(atoi(chosen), TP_MAX_THREADS);
-    cpu_set_t allowed;
-    bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-    int64_t cores = known ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    return (int32_t)tp_max(tp_min(cores, tp_min(tp_cgroup_cores(), TP_MAX_THREADS)), 1);
+    return (int32_t)tp_max(tp_min(tp_allowed_cores(), TP_MAX_THREADS), 1);
 }

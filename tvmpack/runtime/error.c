@@ -1,31 +1,32 @@
-/* Each thread's last error. A pthread key, because `_Thread_local` would make the library
+/* Each thread's last error. A key, because `_Thread_local` would make the library
  * depend on the dynamic loader's own file. */
 
 #define TP_MESSAGE_SIZE 2048
 
-static pthread_key_t tp_error_key;
-static atomic_bool tp_error_key_made;
+static tp_key tp_error_key;
+/* No atomic in the runtime is other than a word: some compilers would need libatomic for it. */
+static atomic_int tp_error_key_made;
 
 __attribute__((constructor)) static void tp_make_error_key(void) {
-    tp_error_key_made = pthread_key_create(&tp_error_key, free) == 0;
+    tp_error_key_made = tp_key_make(&tp_error_key, true);
 }
 
 static char *tp_error_buffer(void) {
     if (!tp_error_key_made)
         return NULL;
-    char *buffer = pthread_getspecific(tp_error_key);
-    if (!buffer && (buffer = calloc(1, TP_MESSAGE_SIZE)) &&
-        pthread_setspecific(tp_error_key, buffer)) {
+    char *buffer = tp_key_get(tp_error_key);
+    if (!buffer && (buffer = calloc(1, TP_MESSAGE_SIZE)) && !tp_key_set(tp_error_key, buffer)) {
         free(buffer);
         return NULL;
     }
     return buffer;
 }
 
-static void tp_drop_error_key(void) {
+TP_OPTIONAL static void tp_drop_error_key(void) {
     if (atomic_exchange(&tp_error_key_made, false)) {
-        free(pthread_getspecific(tp_error_key));
-        pthread_key_delete(tp_error_key);
+        free(tp_key_get(tp_error_key));
+        tp_key_set(tp_error_key, NULL);
+        tp_key_drop(tp_error_key);
     }
 }
 
@@ -47,14 +48,15 @@ static void tp_append_list(tp_text *out, const char *format, va_list args) {
         out->length += (size_t)wanted < room ? (size_t)wanted : room - 1;
 }
 
-__attribute__((format(printf, 2, 3))) static void tp_append(tp_text *out, const char *format, ...) {
+__attribute__((format(TP_PRINTF, 2, 3)))
+static void tp_append(tp_text *out, const char *format, ...) {
     va_list args;
     va_start(args, format);
     tp_append_list(out, format, args);
     va_end(args);
 }
 
-__attribute__((format(printf, 2, 3), cold))
+__attribute__((format(TP_PRINTF, 2, 3), cold))
 static int tp_fail(int status, const char *format, ...) {
     tp_text message = {.length = 0};
     va_list args;

@@ -1,16 +1,8 @@
 /* Adapters for loaders that never call open: tvm_ffi, and the graph executor of TVM 0.19 and
  * earlier. They share one handle, which the first call creates. */
 
-enum { TP_DLTENSOR_POINTER = 7, TP_CLASSIC_NDARRAY = 13, TP_FFI_TENSOR_OBJECT = 70 };
+enum { TP_CLASSIC_NDARRAY = 13, TP_FFI_TENSOR_OBJECT = 70 };
 #define TP_FFI_OBJECT_HEADER 24
-
-typedef struct {
-    int32_t type, padding;
-    union {
-        void *pointer;
-        int64_t integer;
-    } value;
-} tp_ffi_any;
 
 typedef union {
     void *pointer;
@@ -18,10 +10,12 @@ typedef union {
 } tp_classic_value;
 
 static tp_model *tp_implicit_model;
+static bool tp_stays_loaded;
 
 /* The classic executor hands each kernel its weights, so it needs no params here. */
 static int tp_implicit_open(bool with_params) {
-    pthread_mutex_lock(&tp_implicit_lock);
+    tp_lock(&tp_implicit_lock);
+    tp_stays_loaded = tp_stays_loaded || tp_stay_loaded_for_threads();
     int status = tp_implicit_model ? 0 : tp_create(NULL, &tp_implicit_model);
     if (!status && with_params && !tp_implicit_model->params) {
         tp_params *params = NULL;
@@ -30,21 +24,23 @@ static int tp_implicit_open(bool with_params) {
         else
             tp_implicit_model->params = params;
     }
-    pthread_mutex_unlock(&tp_implicit_lock);
+    tp_unlock(&tp_implicit_lock);
     return status;
 }
 
 __attribute__((destructor)) static void tp_unload(void) {
-    pthread_mutex_lock(&tp_implicit_lock);
+    if (tp_stays_loaded)
+        return;
+    tp_lock(&tp_implicit_lock);
     /* At exit another thread may still be in a call; its memory must then stay. */
     if (!tp_implicit_calls) {
         tp_close(tp_implicit_model);
         tp_implicit_model = NULL;
-        free(tp_library_path);
-        tp_library_path = NULL;
+        free(tp_library_folder);
+        tp_library_folder = NULL;
         tp_drop_error_key();
     }
-    pthread_mutex_unlock(&tp_implicit_lock);
+    tp_unlock(&tp_implicit_lock);
 }
 
 static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
@@ -67,19 +63,18 @@ static int tp_ffi_call(const char *name, const void *args, int32_t count) {
     if (!status)
         return 0;
     /* Looked up late, so that the library does not need tvm_ffi where nobody uses it. */
-    void *ffi = dlopen("libtvm_ffi.so", RTLD_LAZY | RTLD_NOLOAD);
-    void *found = dlsym(ffi ? ffi : RTLD_DEFAULT, "TVMFFIErrorSetRaisedFromCStr");
-    void (*set_error)(const char *, const char *);
-    memcpy(&set_error, &found, sizeof found);
+    typedef void (*tp_set_error)(const char *kind, const char *message);
+    void *ffi = tp_shared_library_open(TP_LIBRARY_FILE("tvm_ffi"), true);
+    tp_set_error set_error =
+        (tp_set_error)tp_shared_library_find(ffi, "TVMFFIErrorSetRaisedFromCStr");
     if (set_error)
         set_error(status == TVMPACK_BAD_ARGUMENT ? "ValueError" : "RuntimeError", tp_error());
-    if (ffi)
-        dlclose(ffi);
+    tp_shared_library_close(ffi);
     return -1;
 }
 
 /* The classic loader fills this in. */
-TP_EXPORT __attribute__((weak)) void (*__TVMAPISetLastError)(const char *);
+TP_EXPORT TP_MERGED void (*__TVMAPISetLastError)(const char *) = NULL;
 
 static int tp_classic_run(const tp_node *node, const tp_classic_value *args, const int *codes,
                           int count) {

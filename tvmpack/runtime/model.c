@@ -7,7 +7,7 @@
 #define TP_HUGE_PAGE ((size_t)2 << 20)
 
 struct TP_API(model) {
-    pthread_mutex_t lock;
+    tp_mutex lock;
     atomic_uint generation;
     tp_params *params;
     int32_t level;
@@ -28,16 +28,16 @@ struct TP_API(model) {
 static void tp_notice_fork(tp_model *model) {
     if (model->generation == tp_generation)
         return;
-    pthread_mutex_lock(&tp_shared_lock);
+    tp_lock(&tp_shared_lock);
     if (model->generation != tp_generation) {
-        pthread_mutex_init(&model->lock, NULL);
-        free(model->pool);
+        tp_mutex_init(&model->lock);
+        tp_free_aligned(model->pool);
         model->pool = NULL;
         if (!model->threads_chosen)
             model->threads = tp_default_threads();
         model->generation = tp_generation;
     }
-    pthread_mutex_unlock(&tp_shared_lock);
+    tp_unlock(&tp_shared_lock);
 }
 
 static void tp_free_arena(tp_model *model) {
@@ -46,7 +46,7 @@ static void tp_free_arena(tp_model *model) {
     model->arena_size = 0;
     model->mapping = model->arena = NULL;
     if (mapping)
-        munmap(mapping, model->mapping_size);
+        tp_free_pages(mapping, model->mapping_size);
 }
 
 static void tp_close(tp_model *model) {
@@ -56,7 +56,7 @@ static void tp_close(tp_model *model) {
     tp_stop_pool(model->pool);
     tp_free_arena(model);
     tp_release_params(model->params);
-    pthread_mutex_destroy(&model->lock);
+    tp_mutex_destroy(&model->lock);
     free(model);
 }
 
@@ -78,7 +78,7 @@ static int tp_create(const tp_options *given, tp_model **out) {
     tp_model *model = *out = calloc(1, sizeof *model);
     if (!model)
         return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
-    pthread_mutex_init(&model->lock, NULL);
+    tp_mutex_init(&model->lock);
     model->generation = tp_generation;
     model->level = level;
     model->threads_chosen = options.threads > 0;
@@ -102,11 +102,9 @@ static int tp_reserve(tp_run *run, const int64_t *slots, int32_t slot_count, int
         /* Huge pages save page faults in the first run, and TLB misses in every one. */
         size_t page = (uint64_t)wanted >= TP_HUGE_PAGE / 2 ? TP_HUGE_PAGE : TP_ALIGNMENT;
         uint64_t size = ((uint64_t)wanted + page - 1) / page * page;
-        void *mapping = wanted >= TP_HUGE || size > SIZE_MAX / 2
-                            ? MAP_FAILED
-                            : mmap(NULL, (size_t)size + page, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (mapping == MAP_FAILED)
+        bool possible = wanted < TP_HUGE && size <= SIZE_MAX / 2;
+        void *mapping = possible ? tp_alloc_pages((size_t)size + page) : NULL;
+        if (!mapping)
             return tp_fail(TVMPACK_NO_RESOURCES,
                            "%s: out of memory for %" PRId64 " bytes of intermediate results",
                            run->entry, wanted);
@@ -114,7 +112,7 @@ static int tp_reserve(tp_run *run, const int64_t *slots, int32_t slot_count, int
         model->arena = (char *)mapping + -(uintptr_t)mapping % page;
         model->arena_size = (size_t)size;
         if (page == TP_HUGE_PAGE)
-            madvise(model->arena, model->arena_size, MADV_HUGEPAGE);
+            tp_prefer_huge_pages(model->arena, model->arena_size);
     }
     char *next = model->arena;
     for (int32_t i = 0; i < slot_count; next += tp_aligned(slots[i++]))

@@ -5,9 +5,9 @@
 
 typedef struct {
     const char *bytes;
-    void *copy;       /* to free, if the caller's bytes were not aligned */
+    void *copy; /* to free, if the caller's bytes were not aligned */
     bool mapped;
-    struct stat file; /* what was mapped, so that other handles can share it */
+    tp_file file; /* what was mapped, so that other handles can share it */
     int users;
 } tp_params;
 
@@ -57,16 +57,16 @@ static int tp_check_params(const char *bytes, uint64_t size, const char *what) {
 static void tp_release_params(tp_params *params) {
     if (!params)
         return;
-    pthread_mutex_lock(&tp_shared_lock);
+    tp_lock(&tp_shared_lock);
     bool last = --params->users == 0;
     if (last && tp_shared_params == params)
         tp_shared_params = NULL;
-    pthread_mutex_unlock(&tp_shared_lock);
+    tp_unlock(&tp_shared_lock);
     if (!last)
         return;
     if (params->mapped)
-        munmap((void *)params->bytes, (size_t)params->file.st_size);
-    free(params->copy);
+        tp_file_unmap(params->bytes, (size_t)params->file.size);
+    tp_free_aligned(params->copy);
     free(params);
 }
 
@@ -77,64 +77,74 @@ static int tp_new_params(tp_params **params) {
     return 0;
 }
 
-static tp_params *tp_share_params(const struct stat *file) {
-    pthread_mutex_lock(&tp_shared_lock);
+static tp_params *tp_share_params(const tp_file *file) {
+    tp_lock(&tp_shared_lock);
     tp_params *params = tp_shared_params;
-    bool same = params && params->file.st_dev == file->st_dev &&
-                params->file.st_ino == file->st_ino && params->file.st_size == file->st_size &&
-                !memcmp(&params->file.st_ctim, &file->st_ctim, sizeof file->st_ctim);
+    bool same = params && params->file.size == file->size &&
+                !memcmp(params->file.identity, file->identity, sizeof file->identity);
     if (same)
         params->users++;
-    pthread_mutex_unlock(&tp_shared_lock);
+    tp_unlock(&tp_shared_lock);
     return same ? params : NULL;
 }
 
-static int tp_map_params(int file, const char *path, tp_params **out) {
-    struct stat status;
-    if (fstat(file, &status) || !S_ISREG(status.st_mode) || status.st_size == 0)
+static int tp_map_params(const tp_file *file, const char *path, tp_params **out) {
+    if (file->size == 0)
         return tp_fail(TVMPACK_BAD_PARAMS, "%s is not a params file", path);
-    if ((*out = tp_share_params(&status)))
+    if ((*out = tp_share_params(file)))
         return 0;
     TP_TRY(tp_new_params(out));
-    int populate = (uint64_t)status.st_size == tp_library.params_size ? MAP_POPULATE : 0;
-    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE | populate, file, 0);
-    if (bytes == MAP_FAILED)
-        return tp_fail(TVMPACK_NO_RESOURCES, "cannot map %s: %s", path, strerror(errno));
-    (*out)->bytes = bytes, (*out)->mapped = true, (*out)->file = status;
-    TP_TRY(tp_check_params(bytes, (uint64_t)status.st_size, path));
-    pthread_mutex_lock(&tp_shared_lock);
+    const void *bytes = NULL;
+    int error = tp_file_map(file, file->size == tp_library.params_size, &bytes);
+    if (error)
+        return tp_fail(TVMPACK_NO_RESOURCES, "cannot map the %" PRIu64 " bytes of %s: %s",
+                       file->size, path, tp_explain(error).text);
+    (*out)->bytes = bytes, (*out)->mapped = true, (*out)->file = *file;
+    TP_TRY(tp_check_params(bytes, file->size, path));
+    tp_lock(&tp_shared_lock);
     tp_shared_params = *out;
-    pthread_mutex_unlock(&tp_shared_lock);
+    tp_unlock(&tp_shared_lock);
     return 0;
 }
 
-/* Found at load, because the library's path may be relative to a folder that is left later. */
-static char *tp_library_path;
-
-__attribute__((constructor)) static void tp_find_library(void) {
-    Dl_info library;
-    if (dladdr(&tp_library, &library) && library.dli_fname)
-        tp_library_path = realpath(library.dli_fname, NULL);
+/* Like the functions below, it may leave `*params` to be released when it fails. */
+static int tp_params_from_path(const char *path, tp_params **params) {
+    tp_file file = {.size = 0};
+    int error = tp_file_open(path, &file);
+    if (error)
+        return tp_fail(TVMPACK_BAD_PARAMS, "cannot open the params %s: %s", path,
+                       tp_explain(error).text);
+    int status = tp_map_params(&file, path, params);
+    tp_file_close(&file);
+    return status;
 }
 
-/* Like the next function, it may leave `*params` to be released when it fails. */
+#ifdef TP_STATIC
+static int tp_params_beside_library(TP_OPTIONAL tp_params **params) {
+    return tp_fail(TVMPACK_BAD_PARAMS,
+                   "a static library has no folder of its own; give the path of %s, or its bytes",
+                   tp_library.params_file);
+}
+#else
+/* Found at load, because the library's path may be relative to a folder that is left later. */
+static char *tp_library_folder;
+
+__attribute__((constructor)) static void tp_find_library(void) {
+    tp_library_folder = tp_own_folder();
+}
+
+static int tp_params_beside_library(tp_params **params) {
+    if (!tp_library_folder)
+        return tp_fail(TVMPACK_BAD_PARAMS, "cannot tell where the library is; give the path of %s",
+                       tp_library.params_file);
+    char path[4096];
+    snprintf(path, sizeof path, "%s%s", tp_library_folder, tp_library.params_file);
+    return tp_params_from_path(path, params);
+}
+#endif
+
 static int tp_params_from_file(const char *path, tp_params **params) {
-    char beside[4096];
-    if (!path) {
-        if (!tp_library_path)
-            return tp_fail(TVMPACK_BAD_PARAMS,
-                           "cannot tell where the library is; give the path of %s",
-                           tp_library.params_file);
-        int folder = (int)(strrchr(tp_library_path, '/') - tp_library_path);
-        snprintf(beside, sizeof beside, "%.*s/%s", folder, tp_library_path, tp_library.params_file);
-        path = beside;
-    }
-    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file < 0)
-        return tp_fail(TVMPACK_BAD_PARAMS, "cannot open the params %s: %s", path, strerror(errno));
-    int status = tp_map_params(file, path, params);
-    close(file);
-    return status;
+    return path ? tp_params_from_path(path, params) : tp_params_beside_library(params);
 }
 
 static int tp_params_from_memory(const void *bytes, size_t size, tp_params **params) {
@@ -143,7 +153,7 @@ static int tp_params_from_memory(const void *bytes, size_t size, tp_params **par
     TP_TRY(tp_check_params(bytes, size, "the given memory"));
     TP_TRY(tp_new_params(params));
     if ((uintptr_t)bytes % TP_ALIGNMENT) {
-        if (posix_memalign(&(*params)->copy, TP_ALIGNMENT, size))
+        if (!((*params)->copy = tp_alloc_aligned(TP_ALIGNMENT, size)))
             return tp_fail(TVMPACK_NO_RESOURCES, "out of memory for an aligned copy of the params");
         bytes = memcpy((*params)->copy, bytes, size);
     }

@@ -12,7 +12,7 @@ typedef struct {
     /* The parts left: the next in the high half, the end in the low. */
     _Alignas(2 * TP_ALIGNMENT) atomic_uint queue;
     tp_pool *pool;
-    pthread_t thread;
+    tp_thread thread;
 } tp_worker;
 
 struct tp_pool {
@@ -21,19 +21,13 @@ struct tp_pool {
     void *context;
     atomic_uint epoch;
     atomic_int sleepers;
-    atomic_bool stopping;
+    atomic_int stopping;
     int32_t threads, started;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    tp_mutex lock;
+    tp_condition wake;
     _Alignas(2 * TP_ALIGNMENT) atomic_int unfinished;
     tp_worker workers[]; /* the first is the caller */
 };
-
-static double tp_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 /* Returns true now and then, after letting another thread have the core. */
 static bool tp_spin(unsigned *turns) {
@@ -41,10 +35,12 @@ static bool tp_spin(unsigned *turns) {
     __builtin_ia32_pause();
 #elif defined(__aarch64__) || defined(__arm__)
     __asm__ volatile("yield");
+#elif defined(__riscv)
+    __asm__ volatile(".4byte 0x0100000f"); /* pause, which older assemblers do not know */
 #endif
     if (++*turns % 1024)
         return false;
-    sched_yield();
+    tp_yield();
     return true;
 }
 
@@ -75,22 +71,22 @@ static void tp_await_epoch(tp_pool *pool, unsigned seen) {
             deadline = tp_now() + TP_SPIN_SECONDS;
         if (tp_now() < deadline)
             continue;
-        pthread_mutex_lock(&pool->lock);
+        tp_lock(&pool->lock);
         atomic_fetch_add(&pool->sleepers, 1);
         while (atomic_load(&pool->epoch) == seen)
-            pthread_cond_wait(&pool->wake, &pool->lock);
+            tp_condition_wait(&pool->wake, &pool->lock);
         atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->lock);
+        tp_unlock(&pool->lock);
     }
 }
 
-static void *tp_worker_main(void *argument) {
+static void tp_worker_main(void *argument) {
     tp_worker *self = argument;
     tp_pool *pool = self->pool;
     for (;;) {
         unsigned seen = atomic_load(&pool->epoch);
         if (atomic_load(&pool->stopping))
-            return NULL;
+            return;
         tp_work(pool, (int32_t)(self - pool->workers));
         tp_await_epoch(pool, seen);
     }
@@ -99,9 +95,9 @@ static void *tp_worker_main(void *argument) {
 static void tp_wake(tp_pool *pool) {
     atomic_fetch_add(&pool->epoch, 1);
     if (atomic_load(&pool->sleepers)) {
-        pthread_mutex_lock(&pool->lock);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->lock);
+        tp_lock(&pool->lock);
+        tp_condition_wake_all(&pool->wake);
+        tp_unlock(&pool->lock);
     }
 }
 
@@ -111,38 +107,34 @@ static void tp_stop_pool(tp_pool *pool) {
     atomic_store(&pool->stopping, true);
     tp_wake(pool);
     for (int32_t i = 1; i < pool->started; i++)
-        pthread_join(pool->workers[i].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->lock);
-    free(pool);
+        tp_thread_join(&pool->workers[i].thread);
+    tp_condition_destroy(&pool->wake);
+    tp_mutex_destroy(&pool->lock);
+    tp_free_aligned(pool);
 }
 
 static int tp_start_pool(int32_t threads, tp_pool **out) {
     size_t size = sizeof(tp_pool) + (size_t)threads * sizeof(tp_worker);
-    void *memory;
-    if (posix_memalign(&memory, _Alignof(tp_pool), size))
+    void *memory = tp_alloc_aligned(_Alignof(tp_pool), size);
+    if (!memory)
         return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
     tp_pool *pool = memset(memory, 0, size);
     pool->threads = threads;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    tp_mutex_init(&pool->lock);
+    tp_condition_init(&pool->wake);
 
-    /* Signals are for the program's own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = 0;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         tp_worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
-        if ((error = pthread_create(&worker->thread, NULL, tp_worker_main, worker)))
+        worker->thread = (tp_thread){.main = tp_worker_main, .argument = worker};
+        if ((error = tp_thread_start(&worker->thread)))
             break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
         tp_stop_pool(pool);
         return tp_fail(TVMPACK_NO_RESOURCES, "cannot start %d threads: %s; ask for fewer",
-                       (int)threads, strerror(error));
+                       (int)threads, tp_explain(error).text);
     }
     *out = pool;
     return 0;

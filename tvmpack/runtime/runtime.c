@@ -1,19 +1,12 @@
 /* The parts of the runtime, each after those that it uses. */
-#include <dlfcn.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
+
+#include TP_SYSTEM_SOURCE
 
 #include "error.c"
 #include "fork.c"
@@ -28,7 +21,9 @@
 #include "call.c"
 
 #include "api.c"
+#ifndef TP_STATIC
 #include "loaders.c"
+#endif
 #if TP_FOREIGN
 #include "foreign.c"
 #endif

@@ -5,15 +5,14 @@
  *   TP_API(name)    the exported name of an API function
  *   TP_MAX_TENSORS, TP_MAX_AXES, TP_MAX_SYMBOLS, TP_MAX_SLOTS    the most that any entry has
  *   TP_FOREIGN      1 if some kernel uses TVM's own calling convention
+ *   TP_STATIC       defined for a static library, which has no file of its own and no adapters
  */
 #ifndef TP_RUNTIME_H
 #define TP_RUNTIME_H
 
-#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 
-#define TP_EXPORT __attribute__((visibility("default")))
 #define TP_OPTIONAL __attribute__((unused))
 #define TP_ALIGNMENT 64
 #define TP_MAX_THREADS 1024
@@ -23,6 +22,13 @@
         if (tp_status_)              \
             return tp_status_;       \
     } while (0)
+
+#include "system/system.h"
+#ifdef TP_STATIC
+/* The program that links the library decides what it exports. */
+#undef TP_EXPORT
+#define TP_EXPORT
+#endif
 
 typedef TP_API(model) tp_model;
 typedef TP_API(options) tp_options;
@@ -86,6 +92,16 @@ typedef struct {
     int (*run)(tp_run *run);
 } tp_node;
 
+/* An argument in the calling convention of tvm_ffi. */
+typedef struct {
+    int32_t type, padding;
+    union {
+        void *pointer;
+        int64_t integer;
+    } value;
+} tp_ffi_any;
+enum { TP_DLTENSOR_POINTER = 7 };
+
 static const tp_library_info tp_library;
 
 /* Sizes stop growing here, so that an absurd one is refused and never wraps around. */
@@ -104,9 +120,11 @@ TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
 TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
                                  void *const *tensors, const int64_t *sizes, int64_t work);
 static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
+#ifndef TP_STATIC
 static int tp_ffi_call(const char *name, const void *args, int32_t count);
 TP_OPTIONAL static int tp_classic_call(const tp_node *node, const void *args, const int *codes,
                                        int count);
+#endif
 #if TP_FOREIGN
 typedef int (*tp_packed)(void *handle, void *args, int32_t count, void *result);
 static int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,

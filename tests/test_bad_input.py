@@ -209,7 +209,7 @@ def test_an_unknown_cpu(fails):
     ("settings", "hint"),
     [
         ({"cc": "no-such-compiler"}, "is not found"),
-        ({"cc": "true"}, "wrote no library"),
+        ({"cc": "true"}, "wrote no object"),
         ({"sysroot": "nowhere"}, "is not a folder"),
         ({"ldflags": ["-lnothing"]}, "cannot link"),
         # It passes the probe, so the failure comes when the new bundle is half written.

@@ -1,2 +1,2 @@
-# This machine's Clang. The library then needs this machine's glibc, or a newer one.
+description: This machine's Clang
 cc: clang

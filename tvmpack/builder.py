@@ -15,7 +15,9 @@ from tvmpack.emit import graph_json, header, manifest, params, source
 from tvmpack.errors import InputError, TvmpackError
 from tvmpack.job import Job
 from tvmpack.program import Program
-from tvmpack.toolchain import Linker
+from tvmpack.toolchain.driver import Driver
+from tvmpack.toolchain.linker import Linker
+from tvmpack.toolchain.probe import probe
 
 # Told a target's name and what is being done for it.
 Progress = Callable[[str, str], None]
@@ -54,10 +56,13 @@ def build_job(job: Job, report: Callable[[str], None], use_cache: bool = True) -
         with tempfile.TemporaryDirectory(prefix="tvmpack-") as temporary:
             work = Path(temporary)
             bundle.check_replaceable(job.out)
-            linker = Linker(job, work, use_cache)
-            linker.check()
+            linker = Linker(Driver.for_job(job, work, use_cache))
+            if linker.driver.is_customised:
+                probe(linker, with_cxx=bool(job.toolchain.cxx))
             with ThreadPoolExecutor(1) as background:
-                background.submit(linker.warm_up)
+                if not linker.driver.is_customised:
+                    # It makes the stubs of libc, while there is nothing to link yet.
+                    background.submit(probe, linker)
                 program, objects = worker.call("compile_job", job, work, report=report)
             with bundle.replacing(job.out) as folder:
                 _write_bundle(job, program, objects, linker, folder, report)
@@ -74,7 +79,7 @@ def build_job(job: Job, report: Callable[[str], None], use_cache: bool = True) -
 def check_job(job: Job) -> None:
     """Everything that can be found wrong without compiling a kernel."""
     with tempfile.TemporaryDirectory(prefix="tvmpack-") as temporary:
-        Linker(job, Path(temporary)).check()
+        probe(Linker(Driver.for_job(job, Path(temporary))), with_cxx=bool(job.toolchain.cxx))
     worker.call("check_job", job)
 
 
@@ -98,8 +103,7 @@ def _write_bundle(
     (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
     main = linker.work / "library.c"
     main.write_text(source.source_text(program, layout, job.files.params), "utf-8")
-    needed = linker.link(
-        main, objects, source.exported_symbols(program), folder / job.files.library
-    )
-    text = manifest.manifest_text(job, program, folder, linker.version(), needed)
+    exports = source.exported_symbols(program)
+    needs = linker.link(job, [linker.compile(main)], objects, exports, folder)
+    text = manifest.manifest_text(job, program, folder, linker.driver.version(), needs)
     (folder / bundle.MANIFEST).write_text(text, "utf-8")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tvmpack.triple import Triple
+from tvmpack.triple import Triple, Version
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,21 @@ class CpuTarget:
     cpus: tuple[str, ...]  # one for each level of code; "native" is the build machine's
     features: tuple[str, ...] = ()  # LLVM's, each with + or -
     where: str = field(default="", compare=False)
+    glibc: Version | None = None  # the oldest that the library must load with
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """How to compile and link C. Without `cc` it is the bundled compiler."""
+    """How to compile and link C. Without `cc` or `env_script` it is the bundled compiler."""
 
     name: str = "zig"
     cc: tuple[str, ...] = ()
+    cxx: tuple[str, ...] = ()
     sysroot: Path | None = None
     cflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    env_script: Path | None = None  # its name may have wildcards
     runner: tuple[str, ...] = ()  # the command prefix that runs a program of the target
     where: str = field(default="", compare=False)
 
@@ -75,11 +79,13 @@ class Files:
     header: str
     params: str
     graphs: tuple[tuple[str, str], ...]  # entry, file
+    import_library: str | None = None  # of a DLL
 
     @property
     def all(self) -> list[str]:
         graphs = [file for _, file in self.graphs]
-        return [self.library, self.header, self.params, *graphs, "manifest.json"]
+        imports = [self.import_library] if self.import_library else []
+        return [self.library, *imports, self.header, self.params, *graphs, "manifest.json"]
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,4 @@ class Job:
     files: Files
     folder: Path  # the recipe's, where relative paths in flags start
     out: Path  # the bundle
+    static: bool = False

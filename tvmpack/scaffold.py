@@ -15,7 +15,7 @@ from tvmpack.recipe.resolve import default_name, parse_hub
 from tvmpack.triple import Triple
 
 # Named CPUs, not "native", so that the output does not depend on the machine that builds it.
-_PORTABLE_CPUS = {"x86_64": "x86-64-v2, x86-64-v3, x86-64-v4", "aarch64": "generic"}
+_PORTABLE_CPUS = {"x86_64": "x86-64-v2, x86-64-v3, x86-64-v4"}
 
 
 def write_recipe(model: str, path: Path, force: bool) -> str:
@@ -57,8 +57,8 @@ def write_recipe(model: str, path: Path, force: bool) -> str:
         lines += ["    # dims:", *(f"    #   {_quoted(dim)}: 1..64" for dim in open_dims)]
     host = Triple.host()
     lines += ["", "targets:", f"  {host.architecture}:"]
-    lines += [f"    target: llvm -mtriple={host.architecture}-linux-{host.abi}"]
-    lines += [f"    cpus: [{_PORTABLE_CPUS[host.architecture]}]"]
+    lines += [f"    target: llvm -mtriple={host.gnu_name}"]
+    lines += [f"    cpus: [{_PORTABLE_CPUS.get(host.architecture, 'generic')}]"]
     text = "\n".join(lines) + "\n"
     try:
         with path.open("w" if force else "x", encoding="utf-8") as file:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tvmpack.cli import bundle_commands, output, recipe_commands, verify_command
+from tvmpack.cli import bundle_commands, output, recipe_commands, toolchain_commands, verify_command
 from tvmpack.cli.options import Debug
 from tvmpack.errors import InputError, InternalError, TvmpackError
 
@@ -30,6 +30,7 @@ app.command("list")(recipe_commands.list_targets)
 app.command("run")(bundle_commands.run)
 app.command("verify")(verify_command.verify)
 app.command("bench")(bundle_commands.bench)
+app.command("toolchains")(toolchain_commands.toolchains)
 app.command("schema")(recipe_commands.schema)
 
 

@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from tvmpack.cli import output
 from tvmpack.cli.options import Debug, Json, Only, Out, Recipe
+from tvmpack.errors import TvmpackError
 
 
 def build(
@@ -38,8 +39,7 @@ def build(
     written = {
         name: {f: f.stat().st_size for f in bundle.files} for name, bundle in bundles.items()
     }
-    # A mistake in a model fails every target in the same way, and is worth saying once.
-    errors = list({str(error): error for error in failures.values()}.values())
+    errors = _distinct(failures)
     if as_json:
         targets = {
             name: {
@@ -63,6 +63,11 @@ def build(
         if len(resolved) > 1:
             output.note(f"not built: {', '.join(failures)}")
         raise typer.Exit(errors[0].exit_code)
+
+
+def _distinct(failures: dict[str, TvmpackError]) -> list[TvmpackError]:
+    """A mistake in a model fails every target in the same way, and is worth saying once."""
+    return list({str(error): error for error in failures.values()}.values())
 
 
 def _shortened(path: Path) -> str:
@@ -94,8 +99,18 @@ def check(recipe: Recipe, only: Only = None, as_json: Json = False, debug: Debug
     from tvmpack.recipe import load_jobs
 
     jobs = load_jobs(recipe, only or ())
+    failures = {}
     for job in jobs:
-        check_job(job)
+        try:
+            check_job(job)
+        except TvmpackError as error:
+            failures[job.target_name] = error
+    if errors := _distinct(failures):
+        if as_json:
+            output.print_json({"ok": False, "error": errors[0].to_json(), "failed": list(failures)})
+        for failure in errors:
+            output.print_error(failure)
+        raise typer.Exit(errors[0].exit_code)
     targets, entries = [job.target_name for job in jobs], [entry.name for entry in jobs[0].entries]
     if as_json:
         output.print_json({"ok": True, "targets": targets, "entries": entries})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,10 @@ from tvmpack import dims
 from tvmpack.bundle import FORMAT_VERSION
 from tvmpack.job import Job
 from tvmpack.program import Entry, Program, Tensor
+from tvmpack.toolchain.audit import Needs
 
 
-def manifest_text(
-    job: Job, program: Program, folder: Path, compiler: str, libraries: Sequence[str]
-) -> str:
+def manifest_text(job: Job, program: Program, folder: Path, compiler: str, needs: Needs) -> str:
     """`folder` holds the bundle's other files."""
     graphs = dict(job.files.graphs)
     written = [name for name in job.files.all if (folder / name).exists()]
@@ -25,6 +23,8 @@ def manifest_text(
         "format_version": FORMAT_VERSION,
         "name": job.name,
         "library": job.files.library,
+        "library_kind": "static" if job.static else "shared",
+        "import_library": job.files.import_library,
         "header": job.files.header,
         "params": job.files.params,
         "target": {
@@ -34,7 +34,11 @@ def manifest_text(
             "opt_level": job.opt_level,
         },
         "needs": {
-            "libraries": list(libraries),
+            "libraries": list(needs.libraries),
+            "float_abi": needs.float_abi,
+            "max_page_size": needs.page_size,
+            "glibc": needs.glibc,
+            "macos": needs.macos,
             "cpus": [{"cpu": lv.cpu, "features": list(lv.features)} for lv in program.levels],
         },
         "entries": {e.name: _entry(program, e, graphs[e.name]) for e in program.entries},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import shlex
 from pathlib import Path
@@ -152,6 +153,12 @@ class Document:
             self._line_of[(*key, name)] = line
             result[name] = self._convert(value, (*key, name))
         return result
+
+
+def located(folder: Path, text: str) -> Path:
+    """The path that a document in `folder` means."""
+    path = folder / os.path.expanduser(text)
+    return path if os.path.exists(path) else folder / os.path.expanduser(text.replace("\\", "/"))
 
 
 def shell_words(text: str) -> list[str]:

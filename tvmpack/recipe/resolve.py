@@ -6,11 +6,13 @@ import os
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import (
+    CpuTarget,
     EntrySpec,
     Files,
     HubSource,
@@ -21,15 +23,16 @@ from tvmpack.job import (
     Toolchain,
 )
 from tvmpack.recipe import schema
-from tvmpack.recipe.document import Document, Key
+from tvmpack.recipe.document import Document, Key, located
 from tvmpack.recipe.targets import parse_target
+from tvmpack.recipe.toolchains import Definition
 from tvmpack.recipe.variables import expand
+from tvmpack.toolchain import bundled
+from tvmpack.triple import Triple, Version, parse_version, version_text
 
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
 _FILE_NAME = r"\w[\w.+@ =-]{0,150}"
-_PACKAGE = Path(__file__).parent.parent
-# In a wheel the presets are inside the package; in a checkout they are beside it.
-PRESETS = next(p for p in (_PACKAGE / "presets", _PACKAGE.parent / "toolchains") if p.is_dir())
+_SHARED_NAMES = {"linux": "lib{name}.so", "macos": "lib{name}.dylib", "windows": "{name}.dll"}
 
 
 def load_jobs(
@@ -66,17 +69,12 @@ def parse_hub(text: str, revision: str | None = None) -> HubSource:
     return HubSource(found[1], found[3], revisions.pop() if revisions else None)
 
 
-def _path(folder: Path, text: str) -> Path:
-    path = folder / os.path.expanduser(text)
-    return path if os.path.exists(path) else folder / os.path.expanduser(text.replace("\\", "/"))
-
-
 def _with_variables(document: Document, only: Sequence[str]) -> Any:
     """The recipe's data with the variables read that this build needs, but for toolchains'."""
     if not isinstance(document.data, dict):
         return document.data
     data = dict(document.data)
-    for section in ("name", "out", "functions", "files"):
+    for section in ("name", "out", "library", "functions", "files"):
         if section in data:
             data[section] = expand(document, (section,), data[section])
     if isinstance(data.get("targets"), dict):
@@ -86,28 +84,10 @@ def _with_variables(document: Document, only: Sequence[str]) -> Any:
                 targets[name] = expand(document, ("targets", name), settings)
             elif isinstance(settings, dict):
                 # Its keys are still checked, but a choice that waits for a variable cannot be.
-                waiting = [k for k in ("opt_level", "precision") if "${" in str(settings.get(k))]
+                choices = ("opt_level", "precision", "library")
+                waiting = [k for k in choices if "${" in str(settings.get(k))]
                 targets[name] = {k: v for k, v in settings.items() if k not in waiting}
     return data
-
-
-def _read_toolchain(name: str, document: Document, at: Key, raw: Any, where: str) -> Toolchain:
-    folder, values = document.path.absolute().parent, expand(document, at, raw)
-    settings = schema.validate(schema.Toolchain, document, values, at)
-    command = settings.cc
-    if command and isinstance(values["cc"], str) and os.path.isfile(_path(folder, values["cc"])):
-        command = [values["cc"]]  # a path with spaces
-    elif len(command) == 1 and not os.path.exists(_path(folder, command[0])):
-        # An SDK's $CC is a command with flags, inside a list too.
-        command = schema.validate(schema.Toolchain, document, {"cc": command[0]}, at).cc
-    if command and "/" in command[0]:
-        command = [str(_path(folder, command[0])), *command[1:]]
-    sysroot = _path(folder, settings.sysroot) if settings.sysroot else None
-    # A variable that is empty leaves an empty word, which a compiler takes for a file's name.
-    cc, cflags, ldflags = (
-        tuple(filter(None, words)) for words in (command, settings.cflags, settings.ldflags)
-    )
-    return Toolchain(name, cc, sysroot, cflags, ldflags, where)
 
 
 class _Resolver:
@@ -128,7 +108,7 @@ class _Resolver:
             if wanted not in recipe.targets:
                 remedy = suggest(wanted, recipe.targets, "targets")
                 raise InputError(f'the recipe has no target "{wanted}"', remedy=remedy)
-        root = _path(self.folder, recipe.out) if out is None else Path(out).absolute()
+        root = located(self.folder, recipe.out) if out is None else Path(out).absolute()
         return [self._job(name, key, root) for key in recipe.targets if not only or key in only]
 
     def _job(self, name: str, target_name: str, root: Path) -> Job:
@@ -136,20 +116,55 @@ class _Resolver:
         if not re.fullmatch(_FILE_NAME, target_name):
             remedy = "Use letters, digits, dots, dashes and underscores."
             raise self.document.error(key, f'target "{target_name}" cannot name a folder', remedy)
-        where = self.document.where((*key, "target"))
-        target = parse_target(settings.target, settings.target_host, settings.cpus, where)
+        definition = None
+        if settings.toolchain:
+            definition = Definition.named(self.document, (*key, "toolchain"), settings.toolchain)
+        target = self._target(key, settings, definition)
+        toolchain = definition.toolchain(target.triple) if definition else Toolchain()
+        target = replace(target, glibc=self._glibc(key, settings, definition, target.triple))
         entries = self._entries(settings.precision)
+        static = (settings.library or self.recipe.library) == "static"
         return Job(
             name=name,
             target_name=target_name,
             target=target,
-            toolchain=self._toolchain((*key, "toolchain"), settings.toolchain),
+            toolchain=toolchain,
             opt_level=settings.opt_level,
             entries=entries,
-            files=self._files(name, target_name, entries),
+            files=self._files(name, target_name, entries, target.triple.system, static),
             folder=self.folder,
             out=root / target_name,
+            static=static,
         )
+
+    def _target(self, key: Key, settings: schema.Target, toolchain: Definition | None) -> CpuTarget:
+        board = toolchain.target() if toolchain else None
+        if settings.target is None and board is None:
+            remedy = "Add it, as in target: llvm -mcpu=native."
+            raise self.document.error(key, f'the key "targets.{key[1]}.target" is missing', remedy)
+        text = "llvm" if settings.target is None else settings.target
+        where = self.document.where((*key, "target"))
+        return parse_target(text, settings.target_host, settings.cpus, where, board)
+
+    def _glibc(
+        self, key: Key, settings: schema.Target, toolchain: Definition | None, triple: Triple
+    ) -> Version | None:
+        key, text = (*key, "glibc"), settings.glibc
+        if text and not triple.uses_glibc:
+            message = f'"glibc" means nothing for {triple}'
+            raise self.document.error(key, message, "Remove it, or use a linux-gnu triple.")
+        text = text or (toolchain.value("glibc") if toolchain and triple.uses_glibc else None)
+        if not text:
+            return None
+        if not re.fullmatch(r"2\.[0-9]{1,3}", text):
+            remedy = 'Write it as "ldd --version" shows it on the device, such as 2.28.'
+            raise self.document.error(key, f'"{text}" is not a version of glibc', remedy)
+        oldest = bundled.oldest_glibc(triple)
+        if parse_version(text) < oldest:
+            message = f"glibc {text} is too old for {triple.architecture}"
+            remedy = f"The oldest is {version_text(oldest)}."
+            raise self.document.error(key, message, remedy)
+        return parse_version(text)
 
     def _check_identifier(self, key: Key, name: str) -> None:
         if not re.fullmatch(_IDENTIFIER, name):
@@ -231,7 +246,7 @@ class _Resolver:
         return PythonSource(self._existing(key, file, "Python file"), name, tuple(args.items()))
 
     def _existing(self, key: Key, text: str, what: str) -> Path:
-        path = _path(self.folder, text)
+        path = located(self.folder, text)
         if self.need_sources and not os.path.isfile(path):
             nearby = sorted(p.name for p in path.parent.glob("*") if p.suffix == path.suffix)
             remedy = suggest(path.name, nearby, "files there") if nearby else ""
@@ -239,22 +254,13 @@ class _Resolver:
             raise self.document.error(key, f"the {what} {path} is not a file", remedy)
         return path
 
-    def _toolchain(self, key: Key, name: str | None) -> Toolchain:
-        if not name:
-            return Toolchain()
-        presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
-        if name in self.recipe.toolchains:
-            at, raw = ("toolchains", name), self.document.data["toolchains"][name]
-            return _read_toolchain(name, self.document, at, raw, self.document.where((*at, "cc")))
-        if name not in presets and not os.path.isfile(_path(self.folder, name)):
-            remedy = suggest(name, [*self.recipe.toolchains, *presets], "toolchains")
-            raise self.document.error(key, f'there is no toolchain "{name}"', remedy)
-        document = Document(presets.get(name) or _path(self.folder, name))
-        return _read_toolchain(name, document, (), document.data, self.document.where(key))
-
-    def _files(self, name: str, target: str, entries: Sequence[EntrySpec]) -> Files:
+    def _files(
+        self, name: str, target: str, entries: Sequence[EntrySpec], system: str, static: bool
+    ) -> Files:
         def file_name(part: str, entry: str = "") -> str:
-            text: str = getattr(self.recipe.files, part)
+            usual = "lib{name}.a" if static else _SHARED_NAMES[system]
+            text: str | None = getattr(self.recipe.files, part)
+            text = usual if text is None else text
             text = text.replace("{name}", name).replace("{target}", target)
             text = text.replace("{entry}", entry) if entry else text
             if not re.fullmatch(_FILE_NAME, text):
@@ -265,7 +271,10 @@ class _Resolver:
             return text
 
         graphs = tuple((entry.name, file_name("graph", entry.name)) for entry in entries)
-        files = Files(file_name("library"), file_name("header"), file_name("params"), graphs)
+        imports = file_name("import_library") if system == "windows" and not static else None
+        files = Files(
+            file_name("library"), file_name("header"), file_name("params"), graphs, imports
+        )
         seen: set[str] = set()
         for file in files.all:
             if file.lower() in seen:

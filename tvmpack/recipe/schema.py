@@ -75,6 +75,16 @@ def _number(value: Any) -> Any:
     return str(value) if _whole(value) is None else _whole(value)
 
 
+def _variables(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    for name in value:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f'"{name}" cannot name an environment variable')
+    words = {True: "true", False: "false", None: ""}
+    return {k: words[v] if v is None or isinstance(v, bool) else v for k, v in value.items()}
+
+
 def _json(*types: str, **more: Any) -> WithJsonSchema:
     return WithJsonSchema({"type": list(types), **more})
 
@@ -90,10 +100,13 @@ Words = Annotated[list[str], BeforeValidator(_words), _TEXTS]
 Names = Annotated[list[str], BeforeValidator(_names), _TEXTS]
 Precision = Literal["exact", "tf32", "bf16", "fp16"]
 OptLevel = Annotated[Literal[0, 1, 2, 3], BeforeValidator(_number)]
+Variables = Annotated[dict[str, str], BeforeValidator(_variables)]
+Glibc = Annotated[str | None, _json("string", "number")]
+LibraryKind = Literal["shared", "static"]
 TargetText = Annotated[Any, _json("string", "object")]
 
 # Keys that are kept for features which this release does not have.
-_RESERVED = {"offloads", "offload", "cuda_graph", "tuning", "runner", "glibc"}
+_RESERVED = {"offloads", "offload", "cuda_graph", "tuning"}
 
 
 class Section(BaseModel):
@@ -144,7 +157,10 @@ class Function(Variant):
 
 
 class Target(Section):
-    target: TargetText = Field(description='A TVM target, such as "llvm -mcpu=native".')
+    target: TargetText = Field(
+        default=None,
+        description='A TVM target, such as "llvm -mcpu=native", unless the toolchain has one.',
+    )
     target_host: TargetText = Field(default=None, description="The target of the host code.")
     cpus: Names = Field(
         default=[], description="Compile for each; the library chooses when it opens."
@@ -152,6 +168,8 @@ class Target(Section):
     toolchain: str | None = Field(
         default=None, description="A key of toolchains, a preset or a file."
     )
+    glibc: Glibc = Field(default=None, description="The oldest glibc to run on, such as 2.28.")
+    library: LibraryKind | None = Field(default=None, description="By default the recipe's.")
     opt_level: OptLevel = Field(default=3, description="0 keeps operators apart.")
     precision: Precision = Field(
         default="exact", description="The least precision that is allowed."
@@ -159,18 +177,31 @@ class Target(Section):
 
 
 class Toolchain(Section):
+    description: str = Field(default="", description='What "tvmpack toolchains" shows.')
+    extends: str | None = Field(
+        default=None, description="A key of toolchains, a preset or a file."
+    )
+    target: TargetText = Field(default=None, description="The default of targets that use it.")
+    glibc: Glibc = Field(default=None, description="The default of targets that use it.")
     cc: Words = Field(
         default=[], description="The C compiler's command; by default the bundled one."
     )
+    cxx: Words = Field(default=[], description="The C++ compiler's command.")
     sysroot: str | None = Field(
         default=None, description="The root of the target's headers and libraries."
     )
     cflags: Words = Field(default=[], description="More flags for compiling.")
     ldflags: Words = Field(default=[], description="More flags for linking.")
+    env: Variables = Field(default={}, description="Environment variables for the compiler.")
+    env_script: str | None = Field(
+        default=None, description="An SDK's script that sets CC, such as environment-setup-*."
+    )
+    runner: Words = Field(default=[], description="The command that runs the target's programs.")
 
 
 class Files(Section):
-    library: str = "lib{name}.so"
+    library: str | None = Field(default=None, description="By default as the system names them.")
+    import_library: str = "{name}.lib"
     header: str = "{name}.h"
     params: str = "{name}.params"
     graph: str = "{entry}.graph.json"
@@ -183,6 +214,7 @@ class Recipe(Section):
         default=None, description="A C identifier; by default from the file's name."
     )
     out: str = Field(default="dist", description="The folder for the bundles.")
+    library: LibraryKind = Field(default="shared", description="static gives a .a file.")
     functions: dict[str, Function] = Field(min_length=1)
     targets: dict[str, Target] = Field(
         default={"native": Target(target="llvm -mcpu=native")},
@@ -217,10 +249,7 @@ def validate(section: type[S], document: Document, data: Any, at: Key = ()) -> S
         remedy = "Put a space after the colon." if ":" in context["key"] else context["remedy"]
         raise document.error((*key, context["key"]), message, remedy)
     if error["type"] == "missing":
-        example = "functions: {classify: {model: model.onnx}}"
-        remedy = (
-            f"Add it, as in {example if key == ('functions',) else 'target: llvm -mcpu=native'}."
-        )
+        remedy = "Add it, as in functions: {classify: {model: model.onnx}}."
         raise document.error(key, f'the key "{name}" is missing', remedy)
     if error["type"] == "literal_error":
         raise document.error(key, f"bad {name}: it must be {context['expected']}")

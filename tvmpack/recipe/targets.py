@@ -9,45 +9,59 @@ from typing import Any
 
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget
+from tvmpack.recipe import machine_options
 from tvmpack.recipe.document import shell_words
 from tvmpack.triple import Triple
 
-_USED = ("mtriple", "mcpu", "mattr")
-# Hints for TVM's own schedules, which change nothing here.
-_IGNORED = (
-    "kind",
-    "keys",
-    "device",
-    "model",
-    "num-cores",
-    "tag",
-    "host",
-    "mfloat-abi",
-    "opt-level",
-)
+_USED = ("mtriple", "mcpu", "mattr", *machine_options.NAMES)
+# Hints for TVM's own schedules and for compilers, which change nothing here.
+_IGNORED = ("kind", "keys", "device", "model", "num-cores", "tag", "host", "opt-level", "mtune")
 _GPU_KINDS = ("cuda", "opencl", "vulkan", "metal", "rocm", "nvptx", "webgpu")
 
 
-def parse_target(target: Any, host: Any, cpus: Sequence[str], where: str) -> CpuTarget:
+def parse_target(
+    target: Any, host: Any, cpus: Sequence[str], where: str, board: CpuTarget | None = None
+) -> CpuTarget:
+    """`board` is the toolchain's target. It gives the triple, and the CPU if none is named."""
     options = _options(target, where)
     host_options = _options(host or options.get("host") or "llvm", where)
-    triples = {_triple(o["mtriple"], where) for o in (options, host_options) if "mtriple" in o}
-    if len(triples) > 1:
-        names = " and ".join(sorted(map(str, triples)))
+    named = [_triple(o["mtriple"], where) for o in (options, host_options) if "mtriple" in o]
+    if len(set(named)) > 1:
+        names = " and ".join(map(str, named))
         remedy = 'Remove "target_host": on a CPU it is the target itself.'
         raise InputError(f"target and target_host differ: {names}", where=where, remedy=remedy)
-    triple = triples.pop() if triples else _triple(None, where)
-    cpu = str(options.get("mcpu", ""))
+    triple = named[0] if named else board.triple if board else _triple(None, where)
+    if board and (board.triple.architecture, board.triple.system) != (
+        triple.architecture,
+        triple.system,
+    ):
+        message = f"the target is {triple}, but its toolchain is for {board.triple}"
+        raise InputError(message, where=where, remedy='Remove -mtriple, or change "toolchain".')
+    cpu, features = _machine(triple, options, where)
+    # TVM's users often put the CPU's options into target_host alone.
+    host_cpu, host_features = _machine(triple, host_options, where)
+    if not (cpu or cpus or features):
+        cpu, features = host_cpu, host_features
     if cpus and cpu:
         raise InputError('a target has both "cpus" and -mcpu', where=where, remedy="Remove one.")
+    if board and not (cpus or cpu):
+        cpus, features = board.cpus, [*board.features, *features]
     levels = tuple(dict.fromkeys(cpus or [cpu]))
     if "native" in levels and triple.architecture != _triple(None, where).architecture:
         message = f"-mcpu=native means this machine, which is not {triple.architecture}"
         raise InputError(message, where=where, remedy="Name the device's CPU, or leave -mcpu out.")
+    return CpuTarget(triple, levels, tuple(features), where)
+
+
+def _machine(triple: Triple, options: dict[str, Any], where: str) -> tuple[str, list[str]]:
+    try:
+        cpu, features = machine_options.translate(triple, options)
+    except ValueError as reason:
+        remedy = "Remove the option, or correct it or -mtriple."
+        raise InputError(str(reason), where=where, remedy=remedy) from None
     listed = options.get("mattr", [])
     names = ",".join(map(str, listed)) if isinstance(listed, list) else str(listed)
-    features = [f if f[0] in "+-" else f"+{f}" for f in names.replace(",", " ").split()]
-    return CpuTarget(triple, levels, tuple(features), where)
+    return cpu, features + [f if f[0] in "+-" else f"+{f}" for f in names.replace(",", " ").split()]
 
 
 def _triple(text: Any, where: str) -> Triple:
@@ -57,7 +71,7 @@ def _triple(text: Any, where: str) -> Triple:
         raise InputError(
             f"cannot build for {text or 'this machine'}: {reason}",
             where=where,
-            remedy="Use -mtriple=x86_64-linux-gnu or aarch64-linux-gnu, or the same with musl.",
+            remedy=suggest(str(text), (t.gnu_name for t in Triple.supported()), "triples"),
         ) from None
 
 
@@ -99,7 +113,8 @@ def _from_string(text: str) -> dict[str, Any]:
         option = re.fullmatch(r"--?([\w-]+)(?:=(.*))?", word := words.pop(0))
         if option is None:
             raise ValueError(f'"{word}" is not an option such as -mcpu=native')
-        name, value = option[1], option[2]
+        # Old releases of TVM called the triple -target.
+        name, value = {"target": "mtriple"}.get(option[1], option[1]), option[2]
         if value is None and words and not words[0].startswith("-"):
             value = words.pop(0)
         if not value and name in _USED:

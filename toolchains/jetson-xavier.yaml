@@ -1,0 +1,2 @@
+description: The CPU of Jetson Xavier
+target: llvm -mtriple=aarch64-linux-gnu -mcpu=carmel

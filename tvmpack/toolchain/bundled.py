@@ -1,0 +1,62 @@
+"""The bundled compiler: `zig cc`, which brings the headers and stubs of each target's libc."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from importlib import metadata
+from pathlib import Path
+
+from tvmpack.errors import ToolchainError
+from tvmpack.triple import Triple, Version, version_text
+
+# Zig takes seconds to build its helper library, which few kernels need.
+WITHOUT_HELPERS = "-rtlib=none"
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("TVMPACK_CACHE") or Path(base) / "tvmpack").absolute()
+
+
+def program() -> str:
+    spec = importlib.util.find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise ToolchainError("the bundled compiler is missing", remedy='Run "pip install ziglang".')
+    return str(Path(spec.origin).with_name("zig"))
+
+
+def version() -> str:
+    return f"zig {metadata.version('ziglang')}"
+
+
+def oldest_glibc(triple: Triple) -> Version:
+    return (2, 27) if triple.architecture == "riscv64" else (2, 17)
+
+
+def command(triple: Triple, glibc: Version | None = None, language: str = "cc") -> list[str]:
+    system = {"macos": "macos.11.0", "windows": "windows-gnu"}.get(triple.system)
+    if system is None:
+        system = f"linux-{triple.abi}" + "eabihf" * (triple.architecture == "arm")
+    if triple.uses_glibc:
+        system += f".{version_text(glibc or oldest_glibc(triple))}"
+    # Zig's own baseline has NEON, but the runtime must get as far as saying that it is missing.
+    cpu = ["-mcpu=generic+v7a+vfp3d16-neon-d32"] if triple.architecture == "arm" else []
+    return [program(), language, "-target", f"{triple.architecture}-{system}", *cpu]
+
+
+def variables(work: Path, use_cache: bool = True) -> dict[str, str]:
+    """The global cache holds the stubs of libc, which take seconds to make."""
+    shared = _writable(cache_folder() / "zig") if use_cache else None
+    return {
+        "ZIG_GLOBAL_CACHE_DIR": str(shared or work / "zig"),
+        "ZIG_LOCAL_CACHE_DIR": str(work / "zig"),
+    }
+
+
+def _writable(folder: Path) -> Path | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None

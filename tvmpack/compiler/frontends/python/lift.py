@@ -238,9 +238,16 @@ class _Lifter:
                 return apply("mod", a, b) if kind == "FloorMod" else (a - apply("mod", a, b)) / b
             case "And":
                 return ir.both(self.value(expr.a), self.value(expr.b))
+            case "Add" | "Sub" | "Mul" | "Div" if is_half(dtype):
+                return apply(kind.lower(), self._unrounded(expr.a), self._unrounded(expr.b))
             case _ if kind in _BINARY_OPS:
                 return apply(_BINARY_OPS[kind], self.value(expr.a), self.value(expr.b))
         raise NotLiftable
+
+    def _unrounded(self, operand: Any) -> Expr:
+        """A number such as 1 / sqrt(2) keeps the precision of the arithmetic that uses it."""
+        is_number = isinstance(operand, tirx.FloatImm)
+        return ir.const(operand.value, "float32") if is_number else self.value(operand)
 
     def _index(self, expr: Any, extent: Dim) -> Dim:
         try:

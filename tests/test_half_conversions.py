@@ -134,6 +134,7 @@ def test_constants_convert_alike():
         "llvm -mtriple=aarch64-linux-gnu",
         "llvm -mtriple=armv7a-linux-gnueabihf -mcpu=cortex-a8",
         "llvm -mtriple=riscv64-linux-gnu -mcpu=sifive-u74",
+        "llvm -mtriple=riscv64-linux-gnu -mcpu=sifive-u74 -mattr=+v,+zvl256b",
     ],
 )
 def test_kernels_call_no_helper_functions(target, tmp_path):

@@ -19,7 +19,7 @@ from tvmpack.compiler.schedules.code import (
     type_name,
 )
 from tvmpack.compiler.schedules.cpu import arithmetic
-from tvmpack.compiler.schedules.cpu.machine import Machine
+from tvmpack.compiler.schedules.cpu.machine import Machine, machine_for
 from tvmpack.dtypes import is_half, itemsize
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -38,8 +38,8 @@ def cast(code: Code, machine: Machine, value: Value, source: str, dtype: str) ->
 
 def _converts_float16(machine: Machine) -> bool:
     """AArch64 always does, and x86 gained F16C no later than FMA."""
-    aarch64 = machine.multiplies_by_lane and machine.registers == 32
-    return aarch64 or (machine.fused_multiply_add and machine.vector_bytes >= 32)
+    x86 = [machine_for("x86_64", features) for features in (["avx", "fma"], ["avx512f"])]
+    return machine in (*x86, machine_for("aarch64", ["neon"]))
 
 
 def _as(dtype: str, value: Value) -> Value:

@@ -2,14 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench emulator
+.PHONY: demo test lint bench cross-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/tvmpack build configs/demo.yaml
 	$(BIN)/tvmpack verify configs/demo.yaml
 	$(BIN)/tvmpack bench configs/dist/demo/native --seconds 0.3
 
-test: $(VENV)/.with-torch emulator
+test: $(VENV)/.with-torch cross-tools
 	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed
@@ -30,9 +30,16 @@ $(VENV)/.with-torch: $(VENV)/.installed
 	$(BIN)/pip install --quiet torch==2.13.0
 	touch $@
 
-# The tests run libraries for other CPUs under qemu-user.
-emulator:
-	@{ command -v qemu-aarch64 >/dev/null && [ -d /usr/aarch64-linux-gnu/lib ]; } || { \
+# The tests cross-compile with Debian's compilers, and run the results under qemu-user and Wine.
+CROSS := aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu
+PROGRAMS := qemu-aarch64 clang ld.lld wine $(CROSS:%=%-gcc)
+PACKAGES := qemu-user clang lld wine wine64 $(CROSS:%=gcc-%) \
+    libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-riscv64-cross
+
+cross-tools:
+	@( for program in $(PROGRAMS); do command -v $$program >/dev/null || exit 1; done; \
+	    for triple in $(CROSS); do [ -f /usr/$$triple/include/stdio.h ] || exit 1; done ) || { \
 	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	    $$sudo apt-get update -qq && $$sudo apt-get install -y -qq qemu-user libc6-arm64-cross; \
-	} || echo "qemu-user could not be installed, so the tests that need it will skip, or fail in CI"
+	    $$sudo apt-get update -qq && \
+	    $$sudo apt-get install -y -qq --no-install-recommends $(PACKAGES); \
+	} || echo "Some tools could not be installed, so the tests that need them will skip, or fail in CI"

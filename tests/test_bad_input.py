@@ -6,7 +6,7 @@ import signal
 
 import onnx
 import pytest
-from support import build, cli, model, normal, require_program, write_recipe
+from support import assert_close, build, cli, model, normal, require_program, write_recipe
 
 import tvmpack
 from tvmpack import InputError, onnx_file
@@ -214,12 +214,34 @@ def test_an_unknown_cpu(fails):
         ({"ldflags": ["-lnothing"]}, "cannot link"),
         # It passes the probe, so the failure comes when the new bundle is half written.
         ({"cc": "gcc", "cflags": ["-Dint64_t=+"]}, "did not compile"),
+        ({"cc": "gcc", "ldflags": ["-Wl,--no-as-needed", "-Wl,@extra"]}, "fails the audit"),
     ],
 )
-def test_toolchain_trouble(fails, settings, hint):
+def test_toolchain_trouble(fails, tmp_path, settings, hint):
+    (tmp_path / "extra").write_text("-lresolv")
     require_program("gcc")
     targets = {"native": {"target": "llvm", "toolchain": "own"}}
     assert hint in fails(4, DENSE, targets=targets, toolchains={"own": settings})
+
+
+def test_one_targets_failure_leaves_the_others_whole(tmp_path):
+    require_program("gcc")
+    targets = {
+        "board": {"target": "llvm -mtriple=riscv64-linux-gnu", "toolchain": "gcc"},
+        "here": {"target": "llvm"},
+        "sdk": {"target": "llvm", "toolchain": "sdk"},
+    }
+    toolchains = {"sdk": {"env_script": "environment-setup-*"}}
+    recipe = write_recipe(tmp_path, {"f": DENSE}, targets=targets, toolchains=toolchains)
+    for command in ("check", "build"):
+        result = cli(command, recipe, "--json")
+        assert (result.returncode, json.loads(result.stdout)["failed"]) == (4, ["board", "sdk"])
+        assert 'target "board": it is for riscv64, but its compiler builds for' in result.stderr
+        assert "board: importing" not in result.stderr
+    assert [path.name for path in (tmp_path / "dist").iterdir()] == ["here"]
+    assert_close(
+        tvmpack.load(tmp_path / "dist/here")["f"](normal(2, 4)), normal(2, 4) @ normal(4, 64)
+    )
 
 
 def test_a_compiler_for_another_libc(fails):

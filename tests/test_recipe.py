@@ -243,11 +243,105 @@ def test_a_compilers_path_may_have_spaces(load, tmp_path):
     (tmp_path / "my sdk").mkdir()
     (tmp_path / "my sdk/gcc").touch()
     assert toolchain(load, "cc: my sdk/gcc").cc == (str(tmp_path / "my sdk/gcc"),)
+    assert toolchain(load, "cc: /bin/sh wrapper").cc == ("/bin/sh", "wrapper")
+
+
+@pytest.mark.parametrize(
+    ("options", "cpu", "features"),
+    [
+        ("-mtriple=armv7l-linux-gnueabihf -mfloat-abi=hard -mfpu=neon-vfpv4", "", "+neon +vfp4"),
+        ("-target=arm-linux-gnueabihf -march=armv7-a+simd -mabi=aapcs-linux", "", "+neon"),
+        ("-mtriple=aarch64-linux -march=armv8.2-a+fp16+dotprod", "", "+v8.2a +fullfp16 +dotprod"),
+        ("-mtriple=aarch64-linux -mcpu=neoverse-v1+nosve -mtune=generic", "neoverse-v1", "-sve"),
+        ("-mtriple=riscv64-linux -mabi=lp64d -march=rv64gcv_zba", "", "+m +a +f +d +c +v +zba"),
+        ("-mtriple=riscv64-linux -march=rv64g", "", "+m +a +f +d -c"),
+        ("-mtriple=x86_64-linux -march=x86-64-v3", "x86-64-v3", ""),
+    ],
+)
+def test_the_options_of_gcc_and_clang(load, options, cpu, features):
+    parsed = target(load, f"{{target: llvm {options}}}")
+    assert (parsed.cpus, parsed.features) == ((cpu,), tuple(features.split()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ("target: llvm -mtriple=arm64-apple-darwin", ["libn.dylib"]),
+        ("target: llvm, target_host: llvm -mtriple=x86_64-w64-mingw32", ["n.dll", "n.lib"]),
+        ("target: llvm -mtriple=x86_64-w64-mingw32, library: static", ["libn.a"]),
+    ],
+)
+def test_a_library_is_named_as_its_system_names_them(load, settings, names):
+    [job] = load(f"name: n\n{FUNCTION}targets: {{t: {{{settings}}}}}")
+    assert job.files.all == [*names, "n.h", "n.params", "f.graph.json", "manifest.json"]
+
+
+def test_a_targets_kind_of_library_beats_the_recipes(load):
+    targets = "targets: {a: {target: llvm}, b: {target: llvm, library: shared}}"
+    assert [job.static for job in load(f"library: static\n{FUNCTION}{targets}")] == [True, False]
+
+
+def test_a_board_gives_what_the_target_leaves_out(load):
+    def on_a_board(settings):
+        parsed = target(load, f"{{toolchain: raspberry-pi-4, {settings}}}")
+        return parsed.triple, parsed.cpus, parsed.glibc
+
+    arm = Triple("aarch64")
+    assert on_a_board("glibc: 2.30") == (arm, ("cortex-a72",), (2, 30))
+    assert on_a_board("cpus: [generic, cortex-a76]") == (arm, ("generic", "cortex-a76"), None)
+    assert on_a_board("target: llvm -mcpu=cortex-a53") == (arm, ("cortex-a53",), None)
+    musl = Triple("aarch64", "musl")
+    assert on_a_board("target: llvm -mtriple=aarch64-linux-musl") == (musl, ("cortex-a72",), None)
+
+
+def test_toolchains_extend_each_other(load, tmp_path):
+    (tmp_path / "sdk").mkdir()
+    (tmp_path / "sdk/base.yaml").write_text(
+        "extends: jetson-orin\nglibc: 2.31\ncc: bin/{triple}-gcc\nrunner: ./on-board -q\n"
+        "sysroot: ${NOT_SET_ANYWHERE}\ncflags: -O1\nenv: {A: 1, B: 2}"
+    )
+    [job] = load("""
+        functions: {f: {model: m.onnx}}
+        targets: {t: {toolchain: mine}}
+        toolchains:
+          mine: {extends: sdk/base.yaml, sysroot: root, cflags: [-g], env: {B: true}}
+    """)
+    made = job.toolchain
+    assert (job.target.triple, job.target.glibc) == (Triple("aarch64"), (2, 31))
+    assert made.cc == (str(tmp_path / "sdk/bin/aarch64-linux-gnu-gcc"),)
+    assert made.runner == (str(tmp_path / "sdk/on-board"), "-q")
+    assert (made.sysroot, made.cflags) == (tmp_path / "root", ("-O1", "-g"))
+    assert dict(made.env) == {"A": "1", "B": "true"}
+
+
+def test_a_toolchain_may_extend_the_preset_of_its_own_name(load):
+    targets = "targets: {t: {target: llvm, toolchain: gcc}}\n"
+    [job] = load(FUNCTION + targets + "toolchains: {gcc: {extends: gcc, cflags: -g}}")
+    assert (job.toolchain.cc, job.toolchain.cflags) == (("gcc",), ("-g",))
 
 
 MODEL = "functions:\n  f:\n    model: m.onnx\n"
 TARGET = FUNCTION + "targets:\n  t:\n"
+CROSS = TARGET + "    target: llvm -mtriple="
+OWN = FUNCTION + "targets: {t: {target: llvm, toolchain: a}}\ntoolchains:\n"
 MISTAKES = [
+    (CROSS + "aarch46-linux-gnu", 4, 'Did you mean "aarch64-linux-gnu"?'),
+    (CROSS + "armv7a-linux-gnueabi", 4, "needs the hard-float ABI"),
+    (CROSS + "x86_64-pc-windows-msvc", 4, "needs the gnu ABI"),
+    (CROSS + "armv7a-linux-gnueabihf -mfloat-abi=softfp", 4, "whose float ABI is hard"),
+    (CROSS + "riscv64-linux-gnu -mabi=lp64", 4, "whose ABI is lp64d"),
+    (CROSS + "riscv64-linux-gnu -march=rv64imac", 4, "has no doubles"),
+    (CROSS + "aarch64-linux-gnu -march=armv7-a", 4, "does not fit"),
+    (CROSS + "aarch64-linux-gnu -mfpu=neon", 4, "is for 32-bit Arm"),
+    (CROSS + "x86_64-linux-gnu -march=haswell -mcpu=znver3", 4, "different CPUs"),
+    (CROSS + "x86_64-linux-gnu\n    toolchain: graviton3", 4, "its toolchain is for aarch64"),
+    (CROSS + "x86_64-linux-musl\n    glibc: 2.28", 5, "means nothing"),
+    (CROSS + "riscv64-linux-gnu\n    glibc: 2.17", 5, "The oldest is 2.27"),
+    (CROSS + "x86_64-linux-gnu\n    glibc: new", 5, "not a version of glibc"),
+    (TARGET + "    target: llvm\n    library: dynamic", 5, "'shared' or 'static'"),
+    (OWN + "  a: {extends: pokey}", 4, 'Did you mean "poky"?'),
+    (OWN + "  a: {extends: b}\n  b: {extends: a}", 5, "in a circle"),
+    (OWN + "  a: {env: {A=B: c}}", 4, "cannot name an environment variable"),
     ("function: {}", 1, 'Did you mean "functions"?'),
     (MODEL + "    dimms: {n: 1}", 4, 'Did you mean "dims"?'),
     (MODEL + "    variants:\n      v: {arg: {}}", 5, 'Did you mean "args"?'),

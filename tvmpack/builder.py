@@ -102,8 +102,11 @@ def _write_bundle(
     report("linking")
     (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
     main = linker.work / "library.c"
-    main.write_text(source.source_text(program, layout, job.files.params), "utf-8")
-    exports = source.exported_symbols(program)
-    needs = linker.link(job, [linker.compile(main)], objects, exports, folder)
+    main.write_text(
+        source.source_text(program, layout, job.files.params, static=job.static), "utf-8"
+    )
+    exports = source.exported_symbols(program, static=job.static)
+    compiled = linker.compile(main, hidden=not job.static)
+    needs = linker.link(job, [compiled], objects, exports, folder)
     text = manifest.manifest_text(job, program, folder, linker.driver.version(), needs)
     (folder / bundle.MANIFEST).write_text(text, "utf-8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ class _Layer:
             return word.replace("{triple}", triple.gnu_name).replace("{arch}", triple.architecture)
 
         given = self.text(key)
-        if isinstance(given, str) and os.path.isfile(self.path(filled(given))):
+        if isinstance(given, str) and self._is_a_path(filled(given)):
             given = [given]  # a path with spaces
         words = self.parse(key, given)
         if len(words) == 1 and not self._is_a_path(filled(words[0])):
@@ -65,7 +66,13 @@ class _Layer:
 
     def _is_a_path(self, word: str) -> bool:
         """One that does not exist counts if it has no flags, so that a message names it whole."""
-        return os.path.exists(self.path(word)) or ("/" in word.split(" ")[0] and " -" not in word)
+        first = word.split(" ")[0]
+        missing = (
+            "/" in first
+            and not re.search(r"\s-|['\"]", word)
+            and not os.path.isfile(self.path(first))
+        )
+        return missing or os.path.isfile(self.path(word))
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,11 @@ _FORMATS = {"linux": "gnu", "macos": "darwin", "windows": "gnu"}
 def separate_symbols(driver: Driver, name: str, objects: Sequence[Path]) -> None:
     """Rename the global symbols that do not hold the library's name, such as TVM's hooks.
 
-    Hidden symbols still clash in a static link, and weak ones would be shared between libraries.
+    Hidden symbols still clash in a static link. Weak ones would be shared between libraries, and
+    TVM's half-float helpers would replace the compiler's in the whole program.
     A new name is as long as the old, so that nothing moves in any object format.
     """
-    before = _symbols(driver, objects)
+    before = symbols(driver, objects)
     shared = sorted((s for s in before if not _is_own(name, s)), key=lambda s: (-len(s), s))
     renamed = {symbol: _private_name(name, symbol) for symbol in shared}
     if not renamed:
@@ -29,7 +30,7 @@ def separate_symbols(driver: Driver, name: str, objects: Sequence[Path]) -> None
             content = content.replace(f"{old}\0".encode(), f"{new}\0".encode())
         path.write_bytes(content)
     # A short name may have been the end of another, or not have ended in a zero.
-    if wrong := _symbols(driver, objects) ^ {renamed.get(symbol, symbol) for symbol in before}:
+    if wrong := symbols(driver, objects) ^ {renamed.get(symbol, symbol) for symbol in before}:
         problem = f"it cannot keep {audit.listed(wrong)} apart from other libraries"
         audit.refuse(driver, [audit.Fault(problem, 'Use "library: shared".')], "")
 
@@ -41,7 +42,7 @@ def write(driver: Driver, objects: Sequence[Path], archive: Path) -> None:
     audit.refuse(driver, list(audit.path_faults(driver, archive)), "")
 
 
-def _symbols(driver: Driver, objects: Sequence[Path]) -> set[str]:
+def symbols(driver: Driver, objects: Sequence[Path]) -> set[str]:
     return {symbol for path in objects for symbol in audit.read(driver, path, "object").symbols}
 
 

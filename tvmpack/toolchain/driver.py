@@ -43,6 +43,10 @@ class Driver:
         sysroot = self.toolchain.sysroot
         if sysroot and not sysroot.is_dir():
             raise self.error(f"its sysroot {sysroot} is not a folder", "Correct the path.")
+        # Some compilers would quietly use their own C library instead.
+        if sysroot and not any((sysroot / name).is_dir() for name in ("usr", "lib", "include")):
+            remedy = "Name the folder that stands for the device's /."
+            raise self.error(f"its sysroot {sysroot} has no usr, lib or include", remedy)
         self.cc = self._command("cc")
 
     @staticmethod

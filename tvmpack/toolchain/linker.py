@@ -21,7 +21,11 @@ class Linker:
         self.driver, self.work, self.triple = driver, driver.work, driver.triple
 
     def compile(
-        self, source: Path, flags: Arguments = (), problem: str = "its C code did not compile"
+        self,
+        source: Path,
+        flags: Arguments = (),
+        hidden: bool = True,
+        problem: str = "its C code did not compile",
     ) -> Path:
         """An object in the work folder, from C, or from C++ if the file's name says so."""
         is_c = source.suffix == ".c"
@@ -30,8 +34,17 @@ class Linker:
         arguments += ["-iquote", RUNTIME_FOLDER, *flags, *self.driver.toolchain.cflags]
         # These come last, to beat an SDK's. Debug information holds paths, and only machine code
         # can be audited.
-        arguments += ["-fPIC", "-fvisibility=hidden"] if self.triple.system != "windows" else []
-        arguments += ["-g0", "-fno-lto", "-c", source, "-o", compiled]
+        if self.triple.system != "windows":
+            arguments += ["-fPIC", f"-fvisibility={'hidden' if hidden else 'default'}"]
+        # Zig records the object's own path for Windows unless it strips.
+        arguments += [
+            "-s" if self.driver.is_bundled else "-g0",
+            "-fno-lto",
+            "-c",
+            source,
+            "-o",
+            compiled,
+        ]
         self.driver.run(problem, arguments, self.driver.cc if is_c else self.driver.cxx)
         audit.check_objects(self.driver, [compiled])
         return compiled
@@ -57,7 +70,8 @@ class Linker:
             archive.separate_symbols(self.driver, job.name, objects)
             archive.write(self.driver, objects, made / files.library)
             # Only a link shows whether the objects are complete, and what they need.
-            needs = self.link_shared(objects, exports, self.work / "trial.library", libraries)
+            visible = sorted({*exports, *archive.symbols(self.driver, compiled)})
+            needs = self.link_shared(objects, visible, self.work / "trial.library", libraries)
         else:
             flags = list(libraries)
             if files.import_library:

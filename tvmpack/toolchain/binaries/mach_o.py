@@ -12,7 +12,7 @@ from tvmpack.toolchain.binaries.facts import Binary
 
 _EXTERNAL, _KIND, _PRIVATE, _DEBUG = 0x01, 0x0E, 0x10, 0xE0  # bits of a symbol's type
 _SYMBOL_BYTES, _TYPE_OFFSET = 16, 4
-_LOOKED_UP_AT_LOAD = 0xFE
+_LOOKED_UP_AT_LOAD = -2
 _LINKERS_OWN = {"__mh_dylib_header", "___dso_handle"}
 
 
@@ -24,7 +24,7 @@ def read(path: Path) -> Binary:
         return Binary("macos", architecture, False, symbols=frozenset(defined))
     exported = {symbol.name for symbol in file.exported_symbols} - _LINKERS_OWN
     libraries = [item.name for item in file.libraries if item.command.name != "ID_DYLIB"]
-    loose = [s.name for s in file.imported_symbols if s.library_ordinal == _LOOKED_UP_AT_LOAD]
+    loose = {b.symbol.name for b in file.bindings if b.library_ordinal == _LOOKED_UP_AT_LOAD}
     return Binary(
         system="macos",
         architecture=architecture,

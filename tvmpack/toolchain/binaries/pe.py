@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from tvmpack.toolchain.binaries.facts import Binary
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _IS_DLL, _NO_EXECUTE = 0x2000, 0x100
+_SYMBOL = struct.Struct("<8sIhHBB")
+_EXTERNAL, _WEAK = 2, 105
 
 
 def read_library(path: Path) -> Binary:
@@ -30,10 +34,23 @@ def read_library(path: Path) -> Binary:
 
 def read_object(path: Path) -> Binary:
     file = _parse(lief.COFF, path)
-    defined = [s for s in file.symbols if s.storage_class.name == "EXTERNAL" and s.section_idx > 0]
-    # Constants and pointers that are named after their contents are meant to be shared.
-    names = {s.name for s in defined if not re.search(r"@|^\.refptr\.", s.name)}
+    # Constants, pointers and weak symbols' bodies have made-up names that never clash.
+    names = {name for name in _defined(file, path.read_bytes()) if not re.search(r"@|^\.", name)}
     return Binary("windows", _architecture(file), False, symbols=frozenset(names))
+
+
+def _defined(file: Any, content: bytes) -> Iterator[str]:
+    """LIEF loses a name that is stored as the end of a longer one."""
+    position = file.header.pointerto_symbol_table
+    strings = position + file.header.nb_symbols * _SYMBOL.size
+    while position < strings:
+        name, _, section, _, storage, extra_records = _SYMBOL.unpack_from(content, position)
+        position += (1 + extra_records) * _SYMBOL.size
+        if storage == _WEAK or (storage == _EXTERNAL and section > 0):
+            if name[0] == 0:
+                start = strings + int.from_bytes(name[4:], "little")
+                name = content[start : content.index(0, start)]
+            yield name.rstrip(b"\0").decode(errors="replace")
 
 
 def make_private(path: Path) -> None:

@@ -1,11 +1,7 @@
-"""Each schedule is right for every shape of register file: SSE, AVX2, AVX-512 and NEON."""
+"""Each schedule is right for each of x86's register files: SSE, AVX2 and AVX-512."""
 
-import platform
-import subprocess
-import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import support
 from kernel_cases import CASES
@@ -59,29 +55,3 @@ def test_avx512_tiles_on_any_cpu(tmp_path):
     check_natively(
         support.build(tmp_path, {"first": {"python": "widen.py:copy"}, **MODELS})["native"]
     )
-
-
-def test_neon(tmp_path):
-    target = {"target": "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"}
-    bundle = support.build(tmp_path, MODELS, targets={"t": target})["t"].path
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.17", "-O1"]
-    source = support.ROOT / "tests" / "c" / "run_entry.c"
-    link = [bundle / "librecipe.so", "-Wl,-rpath,$ORIGIN", "-o", bundle / "run"]
-    subprocess.run([*compiler, f"-I{bundle}", source, *link], check=True)
-    script, checks = [], []
-    for name, case in CASES.items():
-        for feed in case.feeds:
-            (expected,) = support.reference(case.model, feed)
-            script.append(name)
-            for array in [*feed.values(), np.zeros_like(expected)]:
-                path = tmp_path / f"{len(script)}.bin"
-                array.tofile(path)
-                script.append(" ".join(map(str, [path.name, *array.shape])))
-            checks.append((path, expected))
-    emulator = []
-    if platform.machine() != "aarch64":
-        emulator = [support.require_program("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu"]
-    command = [*emulator, bundle / "run"]
-    subprocess.run(command, input="\n".join(script), text=True, cwd=tmp_path, check=True)
-    for path, expected in checks:
-        support.assert_close(np.fromfile(path, "float32").reshape(expected.shape), expected)

@@ -19,7 +19,7 @@ from tvm.target import Target
 
 from tvmpack import dims
 from tvmpack.compiler.levels import Level
-from tvmpack.compiler.objects import write_object
+from tvmpack.compiler.objects import adapt
 from tvmpack.compiler.schedules.cpu import schedule
 from tvmpack.dims import Dim
 from tvmpack.errors import CompileError
@@ -37,6 +37,8 @@ _LLVM_OPTIONS = [
     "-unroll-full-max-count:uint=1",
     "-unroll-allow-peeling:bool=false",
 ]
+# Loop strength reduction gives each of a tile's loads a register there, and runs out of them.
+_ARMV7_OPTIONS = ["-disable-lsr:bool=true"]
 # The hooks of TVM's runtime that ours does not have.
 _MISSING_HOOKS = ("@__TVMBackendParallelBarrier", "@__TVMFFIFunctionCall")
 
@@ -124,9 +126,9 @@ def _compile_batch(position: int) -> list[tuple[int, Dim]]:
         scratch.append((number, size))
     names = ", ".join(f'"{name}"' for _, name, _, _ in batch.kernels)
     try:
-        module = (_compile_foreign if batch.foreign else _compile_own)(functions, batch.level)
+        module = (_compile_foreign if batch.foreign else compile_own)(functions, batch.level)
         needs_runtime = batch.foreign and _needs_runtime(module)
-        write_object(module, batch.level.triple, batch.path)
+        module.write_to_file(str(batch.path))
     except Exception as error:  # TVM raises several built-in types
         detail = str(error).strip()[-1000:]
         raise CompileError(f"TVM cannot compile the kernel {names}", detail=detail) from error
@@ -138,19 +140,22 @@ def _compile_batch(position: int) -> list[tuple[int, Dim]]:
     return scratch
 
 
-def _compile_own(functions: dict[str, Any], level: Level) -> Any:
+def compile_own(functions: dict[str, Any], level: Level) -> Any:
     """Ours are already in the form that LLVM takes, so none of TVM's passes run."""
-    target = Target({**level.config, "cl-opt": _LLVM_OPTIONS})
+    options = _LLVM_OPTIONS + _ARMV7_OPTIONS * level.machine.is_armv7
+    target = Target({**level.config, "cl-opt": options})
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
-    return tvm.get_global_func("target.build.llvm")(module, target)
+    return adapt(tvm.get_global_func("target.build.llvm")(module, target), level.triple)
 
 
 def _compile_foreign(functions: dict[str, Any], level: Level) -> Any:
     # With a second function TVM marks neither as the entry, and defines no __tvm_ffi_main.
     name = f"{next(iter(functions))}_spare"
     spare = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", name)
-    return tirx.build(tvm.IRModule({**functions, name: spare}), Target(level.config))
+    module = tirx.build(tvm.IRModule({**functions, name: spare}), Target(level.config))
+    # One that imports device code is refused, and must keep its imports to be recognised.
+    return module if module.imports else adapt(module, level.triple)
 
 
 def _needs_runtime(module: Any) -> bool:

@@ -1,26 +1,30 @@
-"""Write TVM's LLVM module as an object file that the target's linker can take."""
+"""Adapt TVM's LLVM module to what the target's linker and instructions need."""
 
 from __future__ import annotations
 
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import tvm
 
+from tvmpack.compiler.schedules.cpu import neon
 from tvmpack.triple import Triple
 
 
-def write_object(module: Any, triple: Triple, path: Path) -> None:
-    if edits := _edits(triple):
-        # TVM has no options for these, but it reads back the text of a module.
-        code = module.inspect_source("ll")
-        for pattern, replacement in edits:
-            code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
-        source = path.with_suffix(".ll")
+def adapt(module: Any, triple: Triple) -> Any:
+    """TVM has no options for these changes, but it reads back the text of a module."""
+    edits = _edits(triple)
+    if not edits:
+        return module
+    code = module.inspect_source("ll")
+    for pattern, replacement in edits:
+        code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "kernels.ll"
         source.write_text(code)
-        module = tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll")
-    module.write_to_file(str(path))
+        return tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll")
 
 
 def _edits(triple: Triple) -> list[tuple[str, str]]:
@@ -32,11 +36,18 @@ def _edits(triple: Triple) -> list[tuple[str, str]]:
             # Or the DLL would export every kernel.
             (r"^(define|@\S+ =)((?: \w+)*) dllexport ", r"\1\2 "),
         ]
-    if (triple.system, triple.architecture) == ("macos", "x86_64"):
-        # There, LLVM passes halves to these helpers as integers, which TVM's copies do not expect.
-        # Without their underscores they are not used, and the system's are.
+    if triple.architecture == "riscv64" or (triple.system, triple.architecture) == (
+        "macos",
+        "x86_64",
+    ):
+        # TVM's copies of these helpers take halves in other registers than LLVM passes them in.
+        # Without their underscores they are not used, and the C compiler's are.
         return [(r"^define weak (.*)@__(truncsfhf2|extendhfsf2)\(", r"define internal \1@\2(")]
+    edits = []
+    if triple.architecture in ("aarch64", "arm"):
+        for name, text in neon.inline_assembly(triple.architecture).items():
+            edits.append((rf"(?<=call <4 x float> ){name}\b", text))
     if triple.architecture == "arm":
         # Or the library would need the unwinder, libgcc_s.
-        return [(r"^(attributes #\d+ = \{)", r"\1 nounwind")]
-    return []
+        edits.append((r"^(attributes #\d+ = \{)", r"\1 nounwind"))
+    return edits

@@ -57,7 +57,7 @@ class _Product:
             ) -> Iterator[list[list[Value]]]:
                 rows = left_rows(row, height)
                 yield tiles.values_of(
-                    tiles.multiply(code, rows, right, tile.width, tile.lanes, loops)
+                    tiles.multiply(scope, rows, right, tile.width, tile.lanes, loops)
                 )
 
             packed = tiles.Strip(right, tile.width, strip * tile.width, columns)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tvmpack import dims
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.schedules.code import Code, Local
+from tvmpack.compiler.schedules.cpu.armv7 import NarrowCode
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
@@ -25,7 +26,7 @@ class Frame:
     """
 
     def __init__(self, body: KernelBody, machine: Machine) -> None:
-        self.code = code = Code()
+        self.code = code = NarrowCode() if machine.is_armv7 else Code()
         self.nest = body.nest
         self.machine = machine
         tensors = [code.pointer_param(f"tensor{p.position}", p.dtype) for p in body.params]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tvmpack.compiler.ir.contraction import PANEL
 from tvmpack.dtypes import itemsize
 
 KB = 1024
@@ -18,6 +19,11 @@ class Machine:
     l2_bytes: int  # of one core, at the small end of what such CPUs have
     # Its multiply-add takes a scalar from a register, so each row of a tile occupies one more.
     multiplies_by_lane: bool = False
+    # How many registers one instruction of a tile works on: RISC-V's LMUL.
+    register_group: int = 1
+    unroll: int = 4  # steps of the depth in one turn of a tile's loop
+    prefetches: bool = True  # whether it can fetch into the second-level cache alone
+    is_armv7: bool = False
 
     def lanes(self, dtype: str) -> int:
         return max(self.vector_bytes // max(itemsize(dtype), 4), 1)
@@ -28,8 +34,17 @@ def machine_for(architecture: str, features: Collection[str]) -> Machine:
         if "avx512f" in features:
             return Machine(64, 32, True, 1024 * KB)
         return Machine(32 if "avx" in features else 16, 16, "fma" in features, 512 * KB)
+    if architecture == "aarch64":
+        return Machine(16, 32, True, 512 * KB, multiplies_by_lane=True)
+    # With fewer registers than there are, LLVM has room to load ahead without spilling.
+    scalar = Machine(4, 24, True, 256 * KB, unroll=1, prefetches=False)
     if architecture == "arm":
-        return Machine(16, 16, True, 256 * KB, multiplies_by_lane=True)
-    if architecture == "riscv64":
-        return Machine(16 if "v" in features else 4, 32, True, 256 * KB)
-    return Machine(16, 32, True, 512 * KB, multiplies_by_lane=True)
+        neon = Machine(16, 16, True, 256 * KB, multiplies_by_lane=True, prefetches=False)
+        return replace(neon if "neon" in features else replace(scalar, registers=16), is_armv7=True)
+    if "v" not in features:
+        return scalar
+    # The code is right on any vector length from the known one up, and uses that much of it.
+    size = max(size for size in (16, 32, 64) if f"zvl{8 * size}b" in features)
+    group = 4 * PANEL // size  # one instruction spans a panel of the weights
+    unroll = 2 if group == 4 else 4  # with more, LLVM copies sums between the eight groups
+    return Machine(size, 32, True, 256 * KB, register_group=group, unroll=unroll, prefetches=False)

@@ -149,7 +149,7 @@ class MatmulSchedule:
             rows = tiles.left_rows(scope, self.product, first_row, height)
             rows = [row.at(start * left_step) for row in rows]
             loops = [(length, left_step), *inner]
-            cells = tiles.multiply(code, rows, right, strip.step, tile.lanes, loops, prefetch)
+            cells = tiles.multiply(scope, rows, right, strip.step, tile.lanes, loops, prefetch)
             places = [(i * tile.lanes, c) for i, c in enumerate(c for row in cells for c in row)]
             for _ in code.when(code.less(0, turn)):
                 for offset, cell in places:

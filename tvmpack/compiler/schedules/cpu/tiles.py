@@ -12,12 +12,12 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Cell, Code, Memory, Value, intrinsic, number, widen
+from tvmpack.compiler.schedules.cpu import neon
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float
 
-UNROLL = 4
 # Each row needs an address register, and rows a power of two apart share a set of the cache.
 MAX_ROWS = 8
 # Multiply-adds that must be in flight to keep two pipes of latency 4 or 5 busy.
@@ -37,13 +37,14 @@ class Tile:
 
 def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
     """The shape that fits the registers and wastes the fewest cycles on this product."""
-    lanes = machine.lanes(dtype)
+    group = machine.register_group
+    lanes = machine.lanes(dtype) * group
     row_count, vector_count = max(dims.estimate(rows), 1), math.ceil(dims.estimate(columns) / lanes)
 
     def cycles(tile: Tile) -> float:
         def step(height: float, vectors: int) -> float:
-            loads = height + vectors
-            return max(height * vectors, IN_FLIGHT, loads) + 0.1 * loads if vectors else 0
+            loads = height / group + vectors
+            return max(height * vectors, IN_FLIGHT / group, loads) + 0.1 * loads if vectors else 0
 
         tiles = math.ceil(row_count / tile.rows)
         full, edge = divmod(vector_count, tile.vectors)
@@ -54,7 +55,7 @@ def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
     candidates = []
     for vectors in range(1, 9):
         width = vectors * lanes
-        spare = machine.registers - 1 - (not machine.fused_multiply_add)
+        spare = machine.registers // group - 1 - (not machine.fused_multiply_add)
         fitting = (spare - vectors) // (vectors + machine.multiplies_by_lane)
         height = min(fitting, MAX_ROWS, dims.interval(rows)[1])
         # A strip must not straddle panels unevenly, unless it is the only one.
@@ -112,7 +113,7 @@ def prefetcher(
 
     def prefetch(step: Dim) -> None:
         for panel in panels:
-            for ahead in range(0, UNROLL, 2):
+            for ahead in (0, 2):
                 code.prefetch(panel, done + (step + ahead) * pace, level=2)
 
     return prefetch
@@ -162,37 +163,63 @@ def depth_loops(product: Contraction) -> list[tuple[Dim, Dim]]:
 
 
 def multiply(
-    code: Code,
+    scope: Scope,
     rows: Sequence[Memory],
     right: Sequence[Memory],
     right_step: int,
     lanes: int,
     loops: Sequence[tuple[Dim, Dim]],
-    every_turn: Callable[[Dim], None] | None = None,
+    prefetch: Callable[[Dim], None] | None = None,
 ) -> list[list[Cell]]:
-    """The tile's sums, row by row. `every_turn` is called in the inner loop with the depth."""
-    dtype = right[0].dtype
+    """The tile's sums, row by row. `prefetch` is called in the inner loop with the depth."""
+    code, machine, dtype = scope.code, scope.machine, right[0].dtype
     sums = [[code.cell(number(0, dtype, lanes)) for _ in right] for _ in rows]
     *outer, (length, left_step) = loops
     extents = [extent for extent, _ in loops]
+    short = isinstance(length, int) and length < 2 * machine.unroll
+    unroll = dims.estimate(length) if short else machine.unroll
+    by_lane = machine.multiplies_by_lane and dtype == "float32"
 
     def step(left_offset: Dim, depth: Dim) -> None:
         columns = [code.load(vector, depth * right_step, lanes) for vector in right]
         for row, cells in zip(rows, sums, strict=True):
             left = code.let(widen(code.load(row, left_offset), lanes))
             for column, cell in zip(columns, cells, strict=True):
-                cell.set(multiply_add(left, column, cell.get()))
+                if by_lane and machine.is_armv7:
+                    cell.set(neon.multiply_add_lane(cell.get(), column, left, 0))
+                else:
+                    cell.set(multiply_add(left, column, cell.get()))
+
+    def steps_by_lane(left_offset: Dim, depth: Dim) -> None:
+        """As many steps as a register has lanes, with one load for each row."""
+        places = [(k, v) for k in range(lanes) for v in range(len(right))]
+        columns: list[Value] = []
+
+        def load_columns(stop: int) -> None:
+            for k, v in places[len(columns) : stop]:
+                columns.append(code.load(right[v], (depth + k) * right_step, lanes))
+
+        # Columns are loaded a batch ahead of their use, in the registers that the rows leave.
+        batch = min((machine.registers - len(rows) * (len(right) + 1)) // 2, 2)
+        load_columns(batch)
+        lefts = [code.load(row, left_offset, lanes) for row in rows]
+        for i, (k, v) in enumerate(places):
+            load_columns((i // batch + 2) * batch)
+            for left, cells in zip(lefts, sums, strict=True):
+                cells[v].set(neon.multiply_add_lane(cells[v].get(), columns[i], left, k))
 
     for point in code.grid(extents[:-1]):
         base = code.name(
             dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True))
         )
         done = code.name(ir.flatten([*point, 0], extents))
-        unroll = length if isinstance(length, int) and length < 2 * UNROLL else UNROLL
         for first, count in code.strips(0, length, [unroll]):
-            if every_turn and count == unroll:
-                every_turn(done + first)
-            for k in range(count):
+            if prefetch and count == unroll and machine.prefetches:
+                prefetch(done + first)
+            whole = count - count % lanes if by_lane and left_step == 1 else 0
+            for k in range(0, whole, lanes):
+                steps_by_lane(base + first + k, done + first + k)
+            for k in range(whole, count):
                 step(base + (first + k) * left_step, done + first + k)
     return sums
 

@@ -39,6 +39,8 @@ class WinogradSchedule:
         self.grid = [dims.ceildiv(size, self.m) for size in self.sizes]
         patches = ir.extent_of(product.rows[:-2]) * dims.product(self.grid)
         self.tile = tile = tiles.choose_tile(frame.machine, "float32", patches, self.columns)
+        # A transform keeps many values alive, so it works on single registers.
+        self.lanes = frame.machine.lanes("float32")
         self.split = tiles.RowSplit(self.code, patches, tile.rows)
         self.tile_count = dims.ceildiv(patches, tile.rows)
         self.block_tiles = max(BLOCK_PATCHES // tile.rows, 1)
@@ -95,7 +97,7 @@ class WinogradSchedule:
                 corner, self.sizes, map(product.left_stride, product.depth), strict=False
             )
         )
-        for channel, lanes in code.strips(0, self.channels, [self.tile.lanes]):
+        for channel, lanes in code.strips(0, self.channels, [self.lanes]):
             columns = ([code.load(source, y + x + channel, lanes) for y in ys] for x in xs)
             for plane, value in enumerate(_transform(code, self.matrices.inputs, columns)):
                 place = plane * self.input_plane + row * self.channels + channel
@@ -122,7 +124,7 @@ class WinogradSchedule:
                 for count in code.cases(height, self.split.heights):
                     rows = [left.at(r * depth) for r in range(count)]
                     cells = tiles.multiply(
-                        code, rows, right, PANEL, tile.lanes, [(depth, 1)], prefetch
+                        self.frame.scope, rows, right, PANEL, tile.lanes, [(depth, 1)], prefetch
                     )
                     for r, values in enumerate(tiles.values_of(cells)):
                         for v, value in enumerate(values):
@@ -131,7 +133,7 @@ class WinogradSchedule:
     def _transform_output(
         self, row: Dim, scope: Scope, corner: Sequence[Dim], group: Range
     ) -> None:
-        code, product, lanes, side = self.code, self.product, self.tile.lanes, self.side
+        code, product, lanes, side = self.code, self.product, self.lanes, self.side
         first = code.name(group[0] * self.tile.width)
         width = code.name(dims.minimum(group[1] * self.tile.width, self.columns) - first)
         for vector in code.loop(0, dims.ceildiv(width, lanes)):

@@ -19,9 +19,9 @@ SECONDS_PER_TURN = 0.4
 REST_SECONDS = 0.15
 
 
-def write_recipe(folder: Path, name: str, function: dict[str, Any]) -> Path:
+def write_recipe(folder: Path, name: str, function: dict[str, Any], **keys: Any) -> Path:
     recipe = folder / f"{name}.yaml"
-    recipe.write_text(yaml.safe_dump({"out": name, "functions": {"model": function}}))
+    recipe.write_text(yaml.safe_dump({"out": name, "functions": {"model": function}, **keys}))
     return recipe
 
 

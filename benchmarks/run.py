@@ -7,11 +7,14 @@ import tempfile
 from pathlib import Path
 
 import footprint
+import inner_loops
 import speed
 
 BENCHMARKS = {
     "models": speed.whole_models,
     "bmm": speed.batch_matmul,
+    "levels": speed.cpu_levels,
+    "loops": inner_loops.share_of_peak,
     "start": footprint.start_up,
     "size": footprint.runtime_size,
     "build": footprint.build_time,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +11,13 @@ from typing import Any
 
 import models
 import numpy as np
-from common import build, median_times, print_heading, print_row, session
+from common import build, median_times, print_heading, print_row, session, write_recipe
 
 import tvmpack
+from tvmpack.toolchain.host import missing_features
 
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
+LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
 KERNELS = Path(__file__).parent.parent / "configs" / "bmm.yaml"
 
 
@@ -53,6 +56,31 @@ def whole_models(folder: Path) -> None:
         for threads in THREADS:
             peer, ours = session(locate(), threads), tvmpack.load(bundle, threads)["model"]
             compare(title, threads, partial(peer.run, None, inputs), partial(ours, inputs))
+
+
+def cpu_levels(folder: Path) -> None:
+    """One library for several levels of x86-64, beside one for this machine's best level alone."""
+    print_heading(
+        "model", "level", "threads", "alone, ms", "with the others, ms", "speed", "params, bytes"
+    )
+    for title, locate, dims, inputs in MODELS[:2]:
+        function = {"model": str(locate()), "dims": dims}
+
+        def for_cpus(name: str, cpus: list[str], function: dict[str, Any] = function) -> Any:
+            targets = {"cpus": {"target": "llvm", "cpus": cpus}}
+            return tvmpack.build(write_recipe(folder, name, function, targets=targets))["cpus"]
+
+        together = for_cpus("together", LEVELS)
+        levels = json.loads((together.path / "manifest.json").read_text())["needs"]["cpus"]
+        best = next(level["cpu"] for level in levels if not missing_features(level["features"]))
+        bundles = [for_cpus("alone", [best]), together]
+        sizes = " and ".join(f"{next(b.path.glob('*.params')).stat().st_size:,}" for b in bundles)
+        for threads in THREADS:
+            calls = [partial(tvmpack.load(b, threads)["model"], inputs) for b in bundles]
+            np.testing.assert_array_equal(*(np.asarray(call()) for call in calls))
+            one, all_levels = median_times(calls)
+            times = [f"{seconds * 1e3:.2f}" for seconds in (one, all_levels)]
+            print_row(title, best, threads, *times, f"{one / all_levels:.2f}×", sizes)
 
 
 def batch_matmul(folder: Path) -> None:

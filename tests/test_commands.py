@@ -47,7 +47,7 @@ def write_project(folder):
     targets = {
         "native": {"target": "llvm -mcpu=native"},
         "gcc": {"target": "llvm", "toolchain": "gcc", "opt_level": 0},
-        "board": {"target": f"llvm -mtriple={FOREIGN}-linux-gnu"},
+        "board": {"target": f"llvm -mtriple={FOREIGN}-apple-macos"},
     }
     files = {"library": "{name}_compiled.so", "graph": "{entry}_graph.json", "params": "w.params"}
     write_recipe(folder, functions, name="demo", targets=targets, files=files)
@@ -147,7 +147,7 @@ def test_run_picks_the_variant(project, target, rows, entry):
     ("arguments", "code", "hint"),
     [
         ("run dist dense", 5, "dist/native"),
-        ("run dist/board dense", 5, FOREIGN),
+        ("run dist/board dense", 5, "can only be linked"),
         ("run dist/native dens", 2, 'Did you mean "dense"?'),
         ("run dist/native scale", 2, "scale"),
         ("run dist/native scale --inputs in.npz", 2, 'no input "x"'),
@@ -196,7 +196,7 @@ def test_verify_passes_over_a_target_that_cannot_run_here(project):
     }
     [skipped] = result["not_checked"]
     assert (skipped["target"], skipped["entry"]) == ("board", None)
-    assert FOREIGN in skipped["reason"]
+    assert "can only be linked" in skipped["reason"]
 
 
 def test_verify_fails_if_such_a_target_is_asked_for_or_alone(project):
@@ -206,7 +206,7 @@ def test_verify_fails_if_such_a_target_is_asked_for_or_alone(project):
     assert [c["entry"] for c in result["comparisons"]] == ["dense_any"]
     assert [item["entry"] for item in result["not_checked"]] == ["dense_1", "scale", None]
     write_recipe(
-        project, {"f": dense()}, targets={"b": {"target": f"llvm -mtriple={FOREIGN}-linux"}}
+        project, {"f": dense()}, targets={"b": {"target": f"llvm -mtriple={FOREIGN}-apple-macos"}}
     )
     alone = cli("verify", "recipe.yaml", cwd=project)
     assert alone.returncode == 5

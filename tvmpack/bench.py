@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvmpack import samples
@@ -12,7 +11,6 @@ from tvmpack.errors import ArgumentError
 from tvmpack.loader import Library
 from tvmpack.samples import Arrays
 
-MIN_RUNS, MAX_RUNS = 5, 100_000
 # The size of an open dimension that the user does not give.
 DEFAULT_SIZE = 64
 
@@ -36,6 +34,8 @@ class Measurement:
     params_bytes: int
     arena_bytes: int
     kernels: list[KernelTime] | None  # the slowest first
+    runner: list[str]
+    emulated: bool
 
 
 def cases(
@@ -68,14 +68,11 @@ def measure(
     library: Library, name: str, inputs: Arrays, seconds: float, profile: bool
 ) -> Measurement:
     entry = library[name].resolve(inputs).name
-    function = library[entry]
-    outputs = function(inputs)
-    times = sorted(_repeat(lambda: function(inputs, out=outputs), seconds))
+    library.reopen()  # so that the arena's size is this entry's
+    times = sorted(library[entry].time(inputs, seconds).runs)
     kernels = None
     if profile:
-        by_call: dict[int, list[float]] = {}
-        with library.tracing(lambda call, taken: by_call.setdefault(call, []).append(taken)):
-            _repeat(lambda: function(inputs, out=outputs), seconds)
+        by_call = library[entry].time(inputs, seconds, kernels=True).calls
         by_kernel: dict[str, list[float]] = {}
         for call, kernel in enumerate(library.bundle.manifest["entries"][entry]["calls"]):
             by_kernel.setdefault(kernel, []).append(statistics.median(by_call[call]) * 1e3)
@@ -92,14 +89,6 @@ def measure(
         params_bytes=(library.bundle.path / library.bundle.manifest["params"]).stat().st_size,
         arena_bytes=library.arena_bytes,
         kernels=kernels,
+        runner=list(library.runner),
+        emulated=library.emulator is not None,
     )
-
-
-def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < MIN_RUNS or (time.perf_counter() < deadline and len(times) < MAX_RUNS):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times

@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import BundleError, InputError
+from tvmpack.triple import Triple
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -40,6 +42,36 @@ class Bundle:
     @property
     def files(self) -> list[Path]:
         return [self.path / name for name in (*self.manifest["files"], MANIFEST)]
+
+    @property
+    def triple(self) -> Triple:
+        text = str(self.manifest["target"].get("triple"))
+        try:
+            return Triple.parse(text)
+        except ValueError as error:
+            message = f"{self.path} is for {text}, which this machine cannot run: {error}"
+            raise BundleError(message, remedy="Upgrade tvmpack, or build it again.") from None
+
+    @property
+    def is_static(self) -> bool:
+        return self.manifest.get("library_kind") == "static"
+
+    @property
+    def cpu_features(self) -> list[list[str]]:
+        """What each level of its code needs."""
+        return [level["features"] for level in self.manifest.get("needs", {}).get("cpus", [])]
+
+    def whole_library(self) -> Path:
+        """The library's file. A dynamic loader dies of SIGBUS on one that is cut short."""
+        path: Path = self.path / self.manifest["library"]
+        try:
+            size = path.stat().st_size
+            if size < _loadable_size(path):
+                raise OSError(f"it is cut short, at {size} bytes")
+        except OSError as error:
+            message = f"cannot load {path}: {error.strerror or error}"
+            raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        return path
 
     @staticmethod
     def open(location: str | os.PathLike[str]) -> Bundle:
@@ -71,8 +103,31 @@ class Bundle:
 def _is_well_formed(manifest: dict[str, Any]) -> bool:
     if not all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items()):
         return False
+    # The name goes into generated C.
+    if not re.fullmatch(r"[A-Za-z_]\w*", manifest["name"], re.ASCII):
+        return False
+    needs = manifest.get("needs", {})
+    if not isinstance(needs, dict) or not _is_list_of(str, needs.get("libraries", [])):
+        return False
+    levels = needs.get("cpus", [])
+    if not _is_list_of(dict, levels) or not all(
+        _is_list_of(str, v.get("features")) for v in levels
+    ):
+        return False
     names = [manifest["library"], manifest["params"], *manifest["files"]]
     return all(name and "\0" not in name and Path(name).name == name for name in names)
+
+
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
+def _loadable_size(path: Path) -> int:
+    """Where an ELF file's section headers start, which is after all that gets loaded."""
+    with path.open("rb") as file:
+        header = file.read(48)
+    fields = {b"\x7fELF\x01": header[32:36], b"\x7fELF\x02": header[40:]}
+    return int.from_bytes(fields.get(header[:5], b""), "little")
 
 
 def check_replaceable(destination: Path) -> None:

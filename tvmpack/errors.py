@@ -66,6 +66,14 @@ class BundleError(TvmpackError):
     exit_code = 5
 
 
+class RunnerError(BundleError):
+    """The command that should run a bundle is missing, or failed."""
+
+
+class NoRunnerError(BundleError):
+    """This machine has no means to run a bundle, and none was given."""
+
+
 class InternalError(TvmpackError):
     """A bug in tvmpack."""
 

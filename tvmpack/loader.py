@@ -8,9 +8,10 @@ import os
 import struct
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from numbers import Integral
@@ -25,7 +26,9 @@ from tvmpack.dtypes import itemsize
 from tvmpack.errors import ArgumentError, BundleError, suggest
 from tvmpack.triple import Triple
 
-_BAD_ARGUMENT = 1
+BAD_ARGUMENT = 1
+# For timing; runtime/program/library.c has the same.
+MIN_RUNS, MAX_RUNS = 5, 100_000
 _CACHE_LINE = 64
 # Smaller outputs gain less from alignment than it costs to arrange.
 _ALIGN_FROM_BYTES = 1 << 16
@@ -72,6 +75,14 @@ class Signature:
     outputs: tuple[TensorInfo, ...]
 
 
+@dataclass(frozen=True)
+class Timings:
+    """In seconds."""
+
+    runs: list[float]
+    calls: dict[int, list[float]]  # of each kernel, by its position in the entry
+
+
 class _Api:
     def __init__(self, bundle: Bundle) -> None:
         library = _open_library(bundle)
@@ -99,7 +110,7 @@ class _Api:
 
     def check(self, status: int) -> None:
         if status:
-            kind = ArgumentError if status == _BAD_ARGUMENT else BundleError
+            kind = ArgumentError if status == BAD_ARGUMENT else BundleError
             raise kind(self.error().decode(errors="replace"))
 
 
@@ -108,18 +119,20 @@ _loaded: dict[Path, list[tuple[int, int]]] = {}
 
 
 def _open_library(bundle: Bundle) -> ctypes.CDLL:
-    path = bundle.path / bundle.manifest["library"]
-    triple = str(bundle.manifest["target"].get("triple"))
-    if not triple.startswith(f"{Triple.host().architecture}-"):
-        message = f"{bundle.path} is for {triple}, but this machine is {Triple.host()}"
-        raise BundleError(message, remedy="Run it on such a machine, or build for this one.")
+    if bundle.triple != Triple.host():
+        message = f"{bundle.path} is for {bundle.triple}, but this machine is {Triple.host()}"
+        remedy = 'Load it on such a machine, build for this one, or use "tvmpack run".'
+        raise BundleError(message, remedy=remedy)
+    if bundle.is_static:
+        remedy = 'Link it into a program, build it with "library: shared", or use "tvmpack run".'
+        raise BundleError(
+            f"{bundle.path} is a static library, so it cannot be loaded", remedy=remedy
+        )
+    path = bundle.whole_library()
     try:
         status = path.stat()
-        # The dynamic loader dies of SIGBUS on a library that is cut short.
-        if status.st_size < _loadable_size(path):
-            raise OSError(f"it is cut short, at {status.st_size} bytes")
-        # It also knows libraries by their paths, so a rebuilt one needs a new spelling. The plain
-        # spelling is never used, since another loader may have opened an older file by it.
+        # The loader knows libraries by their paths, so a rebuilt one needs a new spelling. The
+        # plain one is never used, since another loader may have opened an older file by it.
         versions = _loaded.setdefault(path, [])
         if (status.st_dev, status.st_ino) not in versions:
             versions.append((status.st_dev, status.st_ino))
@@ -128,13 +141,6 @@ def _open_library(bundle: Bundle) -> ctypes.CDLL:
     except OSError as error:
         message = f"cannot load {path}: {error.strerror or error}"
         raise BundleError(message, remedy="Copy or build the bundle again.") from None
-
-
-def _loadable_size(path: Path) -> int:
-    """Where a 64-bit ELF file's section headers start, which is after all that gets loaded."""
-    with path.open("rb") as file:
-        header = file.read(48)
-    return int.from_bytes(header[40:], "little") if header.startswith(b"\x7fELF\x02") else 0
 
 
 def _signature_at(address: int) -> Signature:
@@ -157,15 +163,18 @@ def _signature_at(address: int) -> Signature:
 class Library(Mapping[str, "Function"]):
     """An open bundle: a mapping from its entries' and functions' names to callables."""
 
+    # Where it is open in another process: the command that started that, and what emulates it.
+    runner: tuple[str, ...] = ()
+    emulator: str | None = None
+
     def __init__(self, location: str | os.PathLike[str], threads: int | None = None) -> None:
         if threads is not None and not (isinstance(threads, Integral) and 0 <= threads < 2**31):
             raise ArgumentError(f"threads must be a positive whole number, not {threads!r}")
         self.bundle = Bundle.open(location)
         self._api = api = _Api(self.bundle)
         self._handle = c_void_p()
-        params = os.fsencode(self.bundle.path / self.bundle.manifest["params"])
-        options = _Options(ctypes.sizeof(_Options), int(threads or 0))
-        api.check(api.open(params, byref(options), byref(self._handle)))
+        self._options = _Options(ctypes.sizeof(_Options), int(threads or 0))
+        self._open(self._handle)
         self._close = weakref.finalize(self, api.close, self._handle)
         self._close.atexit = False  # a daemon thread may still be in a call
         self._lock, self._closed = threading.Lock(), False
@@ -173,17 +182,29 @@ class Library(Mapping[str, "Function"]):
         self._by_address: dict[int, Signature] = {}
         while address := api.signature(len(self._by_address)):
             self._by_address[address] = _signature_at(address)
-        self.signatures = {signature.name: signature for signature in self._by_address.values()}
+        self._index(list(self._by_address.values()))
+
+    def _open(self, handle: c_void_p) -> None:
+        """Replaces what `handle` held."""
+        self._api.close(handle)
+        params = os.fsencode(self.bundle.path / self.bundle.manifest["params"])
+        self._api.check(self._api.open(params, byref(self._options), byref(handle)))
+
+    def _index(self, signatures: Sequence[Signature]) -> None:
+        self.signatures = {signature.name: signature for signature in signatures}
         self._names: dict[str, list[Signature]] = {}
         for signature in self.signatures.values():
             for name in dict.fromkeys([signature.function, signature.name]):
                 self._names.setdefault(name, []).append(signature)
 
     def __getitem__(self, name: str) -> Function:
+        return Function(self, name, self._variants(name))
+
+    def _variants(self, name: str) -> list[Signature]:
         if name not in self._names:
             remedy = suggest(str(name), self._names, "entries")
             raise _UnknownEntry(f'the bundle has no entry "{name}"', remedy=remedy)
-        return Function(self, name, self._names[name])
+        return self._names[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -212,6 +233,10 @@ class Library(Mapping[str, "Function"]):
         with self._lock:
             self._close()
             self._closed = True
+
+    def reopen(self) -> None:
+        """Start afresh, with no threads and an empty arena."""
+        self._use(self._open)
 
     def _use(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self._lock:
@@ -288,6 +313,21 @@ class Function:
         owners: list[object] = []
         return self._resolve(self._borrow("input", inputs, owners), len(inputs))
 
+    def time(self, inputs: Any, seconds: float, *, kernels: bool = False) -> Timings:
+        """After one warm-up, call it on a mapping of inputs for about `seconds`."""
+        outputs, timings = self(inputs), Timings([], {})
+        runs, deadline = timings.runs, time.perf_counter() + seconds
+
+        def record(call: int, taken: float) -> None:
+            timings.calls.setdefault(call, []).append(taken)
+
+        with self._library.tracing(record) if kernels else nullcontext():
+            while len(runs) < MIN_RUNS or (time.perf_counter() < deadline and len(runs) < MAX_RUNS):
+                start = time.perf_counter()
+                self(inputs, out=outputs)
+                runs.append(time.perf_counter() - start)
+        return timings
+
     def _resolve(self, pointers: bytes, count: int) -> Signature:
         api, found = self._library._api, c_void_p()
         api.check(api.resolve(self.name.encode(), pointers, count, byref(found)))
@@ -317,13 +357,16 @@ class Function:
             try:
                 address, owner = borrow(tensor, side == "output")
             except (TypeError, ValueError, BufferError, RuntimeError) as error:
-                infos = getattr(self.variants[0], f"{side}s")
-                label = f'"{infos[position].name}"' if position < len(infos) else position
+                label = self._label(side, position)
                 message = f"{self.name}: {side} {label} cannot be used: {error}"
                 raise ArgumentError(message) from None
             owners.append(owner)
             pointers += _pack_pointer(address)
         return pointers
+
+    def _label(self, side: str, position: int) -> str:
+        infos = getattr(self.variants[0], f"{side}s")
+        return f'"{infos[position].name}"' if position < len(infos) else str(position)
 
     def _allocate(self, signature: Signature, position: int, inputs: bytes) -> Any:
         info = signature.outputs[position]

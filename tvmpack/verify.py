@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from tvmpack import samples, worker
 from tvmpack.builder import Progress, build_job
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.errors import ArgumentError, BundleError, InputError, TvmpackError
+from tvmpack.errors import ArgumentError, BundleError, InputError, NoRunnerError, TvmpackError
 from tvmpack.job import EntrySpec, Job, PythonSource
 from tvmpack.loader import Library, TensorInfo
+from tvmpack.runners import open_library
+from tvmpack.runners.launch import emulator_for
 from tvmpack.samples import Arrays
 from tvmpack.toolchain.host import missing_features
 from tvmpack.triple import Triple
@@ -51,43 +53,57 @@ class NotChecked:
 
 
 @dataclass(frozen=True)
+class Runner:
+    runner: list[str]
+    emulated: bool
+
+
+@dataclass(frozen=True)
 class Verdict:
-    comparisons: list[Comparison]
-    not_checked: list[NotChecked]
+    comparisons: list[Comparison] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    # By target: how it was run, or why it could not be.
+    runners: dict[str, Runner] = field(default_factory=dict)
+    errors: dict[str, BundleError] = field(default_factory=dict)
 
 
-def verify_all(jobs: Sequence[Job], given: Arrays | None, progress: Progress) -> Verdict:
-    """Check each bundle that this machine can run, on the given inputs or on made-up ones."""
-    verdict = Verdict([], [])
+def verify_all(
+    jobs: Sequence[Job], given: Arrays | None, progress: Progress, runner: Sequence[str] = ()
+) -> Verdict:
+    """Check each bundle that can be run from here, on the given inputs or on made-up ones."""
+    verdict = Verdict()
     for job in jobs:
-        reason = _foreign_system(job)
-        if reason is None:
+        report = partial(progress, job.target_name)
+        has_runner = bool(runner or job.toolchain.runner)
+        try:
+            if not has_runner:
+                emulator_for(job.target.triple)  # to build nothing that cannot be run
             if not (job.out / MANIFEST).exists():
-                build_job(job, partial(progress, job.target_name))
-            reason = _missing_cpu(Bundle.open(job.out))
-        if reason is None:
-            progress(job.target_name, "comparing with the reference")
-            _verify_job(job, given, verdict)
-        else:
-            verdict.not_checked.append(NotChecked(job.target_name, None, reason))
+                build_job(job, report)
+            if not has_runner:
+                _require_cpu(Bundle.open(job.out))
+            report("comparing with the reference")
+            _verify_job(job, given, verdict, runner)
+        except BundleError as error:
+            verdict.not_checked.append(NotChecked(job.target_name, None, error.message))
+            verdict.errors[job.target_name] = error
     return verdict
 
 
-def _foreign_system(job: Job) -> str | None:
-    triple, host = job.target.triple, Triple.host()
-    return None if triple == host else f"it is for {triple}, but this machine is {host}"
+def _require_cpu(bundle: Bundle) -> None:
+    host = Triple.host()
+    if bundle.triple.architecture != host.architecture:
+        return
+    gaps = [missing_features(features) or [] for features in bundle.cpu_features]
+    if nearest := min(gaps, key=len, default=[]):
+        remedy = "Verify on a machine that has them, or give --runner a command that reaches one."
+        raise NoRunnerError(f"this machine's CPU lacks {', '.join(nearest)}", remedy=remedy)
 
 
-def _missing_cpu(bundle: Bundle) -> str | None:
-    levels = bundle.manifest.get("needs", {}).get("cpus", [])
-    gaps = [missing_features(level["features"]) or [] for level in levels]
-    nearest = min(gaps, key=len, default=[])
-    return f"this machine's CPU lacks {', '.join(nearest)}" if nearest else None
-
-
-def _verify_job(job: Job, given: Arrays | None, verdict: Verdict) -> None:
+def _verify_job(job: Job, given: Arrays | None, verdict: Verdict, runner: Sequence[str]) -> None:
     unfit = []
-    with Library(job.out) as library:
+    with open_library(job.out, None, runner, job) as library:
+        verdict.runners[job.target_name] = Runner(list(library.runner), bool(library.emulator))
         for spec in job.entries:
             if spec.name not in library.signatures:
                 message = f'{job.out} has no entry "{spec.name}"'

@@ -30,6 +30,7 @@ app.command("list")(recipe_commands.list_targets)
 app.command("run")(bundle_commands.run)
 app.command("verify")(verify_command.verify)
 app.command("bench")(bundle_commands.bench)
+app.command("program")(bundle_commands.program)
 app.command("toolchains")(toolchain_commands.toolchains)
 app.command("schema")(recipe_commands.schema)
 

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tvmpack.cli import output
-from tvmpack.cli.options import BundleFolder, Debug, Inputs, Json, Threads
+from tvmpack.cli.options import (
+    BundleFolder,
+    BundlesRecipe,
+    Debug,
+    Inputs,
+    Json,
+    Runner,
+    Threads,
+    runner_words,
+)
 from tvmpack.errors import InputError
+
+if TYPE_CHECKING:
+    from tvmpack.job import Job
 
 
 def run(
@@ -19,15 +31,17 @@ def run(
     inputs: Inputs = None,
     outputs: Annotated[Path | None, Option("--outputs", help="The .npz file to write.")] = None,
     threads: Threads = None,
+    runner: Runner = None,
+    recipe: BundlesRecipe = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Run an entry on the arrays of an .npz file."""
     from tvmpack import samples
-    from tvmpack.loader import Library
+    from tvmpack.runners import open_library
 
     arrays = {} if inputs is None else samples.read_arrays(inputs)
-    with Library(bundle, threads) as library:
+    with open_library(bundle, threads, runner_words(runner), _job(bundle, recipe)) as library:
         signature = library[entry].resolve(arrays)
         result = library[signature.name](arrays)
     names = [info.name for info in signature.outputs]
@@ -39,7 +53,8 @@ def run(
     ]
     if as_json:
         file = str(outputs.absolute()) if outputs else None
-        output.print_json({"entry": signature.name, "outputs": described, "file": file})
+        how = {"runner": library.runner, "emulated": library.emulator is not None}
+        output.print_json({"entry": signature.name, "outputs": described, "file": file, **how})
     else:
         rows = [(signature.name, *item.values()) for item in described]
         output.print_table(["entry", "output", "type", "shape"], rows)
@@ -53,25 +68,23 @@ def bench(
     threads: Threads = None,
     seconds: Annotated[float, Option("--seconds", min=0, help="For each entry.")] = 1.0,
     profile: Annotated[bool, Option("--profile", help="Time each kernel too.")] = False,
+    runner: Runner = None,
+    recipe: BundlesRecipe = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Measure latency and memory, on given or made-up inputs."""
     from tvmpack import samples
     from tvmpack.bench import cases, measure
-    from tvmpack.loader import Library
+    from tvmpack.runners import open_library
 
     if inputs and dim:
         raise InputError("--dim sizes made-up inputs, so it cannot go with --inputs")
     sizes = dict(map(_named_size, dim or []))
     given = None if inputs is None else samples.read_arrays(inputs)
-    with Library(bundle, threads) as library:
+    with open_library(bundle, threads, runner_words(runner), _job(bundle, recipe)) as library:
         chosen = cases(library, entry, given, sizes)
-    results = []
-    for name, arrays in chosen.items():
-        # A handle of its own, so that the arena's size is this entry's.
-        with Library(bundle, threads) as library:
-            results.append(measure(library, name, arrays, seconds, profile))
+        results = [measure(library, e, arrays, seconds, profile) for e, arrays in chosen.items()]
     if as_json:
         output.print_json({"entries": [asdict(result) for result in results]})
         return
@@ -85,13 +98,12 @@ def bench(
         )
         for r in results
     ]
+    unit = "ms (emulated)" if library.emulator else "ms"
     headings = [
         "entry",
         "inputs",
         ">threads",
-        ">median ms",
-        ">min ms",
-        ">p90 ms",
+        *(f">{figure} {unit}" for figure in ("median", "min", "p90")),
         ">params",
         ">arena",
     ]
@@ -104,7 +116,38 @@ def bench(
                 for k in result.kernels
             ]
             print()
-            output.print_table([f"kernel of {result.entry}", ">calls", ">ms", ">share"], times)
+            output.print_table([f"kernel of {result.entry}", ">calls", f">{unit}", ">share"], times)
+    if library.emulator:
+        output.note(f"These times are under {library.emulator}; the real machine's will differ.")
+
+
+def program(
+    bundle: BundleFolder,
+    path: Annotated[Path | None, Option("--output", "-o", help="Default: in the bundle.")] = None,
+    recipe: BundlesRecipe = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Build a small program that runs and times the bundle on its own machine, without Python."""
+    from tvmpack.bundle import Bundle
+    from tvmpack.runners.program import write_program
+
+    written = write_program(Bundle.open(bundle), _job(bundle, recipe), path)
+    if as_json:
+        output.print_json({"program": str(written.absolute()), "bytes": written.stat().st_size})
+    else:
+        print(output.printable(f"Wrote {written}. Run it with --help on the target's machine."))
+
+
+def _job(bundle: Path, recipe: Path | None) -> Job | None:
+    """The recipe's target that the bundle was built for."""
+    if recipe is None:
+        return None
+    from tvmpack.bundle import Bundle
+    from tvmpack.recipe import load_jobs
+
+    target = str(Bundle.open(bundle).manifest["target"].get("name"))
+    return load_jobs(recipe, [target], need_sources=False)[0]
 
 
 def _named_size(text: str) -> tuple[str, int]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from tvmpack.errors import InputError
 
 Recipe = Annotated[Path, Argument(help="The recipe's file.")]
 BundleFolder = Annotated[Path, Argument(help="The bundle's folder, such as dist/native.")]
@@ -15,3 +19,23 @@ Inputs = Annotated[Path | None, Option("--inputs", help="An .npz file, named as 
 Threads = Annotated[int | None, Option("--threads", min=1, max=1024, help="Default: all cores.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, alone on stdout.")]
 Debug = Annotated[bool, Option("--debug", help="Add the traceback to an error.")]
+Runner = Annotated[
+    str | None,
+    Option("--runner", metavar="CMD", help="Runs the target's programs. Default: qemu or Wine."),
+]
+BundlesRecipe = Annotated[
+    Path | None, Option("--recipe", help="The bundle's recipe, for its toolchain and runner.")
+]
+
+
+def runner_words(text: str | None) -> list[str]:
+    """Split as a shell would, though none runs it. A file's whole name needs no quotes."""
+    if text is None:
+        return []
+    try:
+        words = [text] if "/" in text and os.path.isfile(text) else shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--runner is no command: {str(error).lower()}") from None
+    if not words or not words[0]:
+        raise InputError("--runner is empty", remedy='Give a command, such as "qemu-aarch64".')
+    return words

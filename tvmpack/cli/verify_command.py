@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import typer
 
 from tvmpack.cli import output
-from tvmpack.cli.options import Debug, Inputs, Json, Only, Out, Recipe
-from tvmpack.errors import BundleError
+from tvmpack.cli.options import Debug, Inputs, Json, Only, Out, Recipe, Runner, runner_words
+from tvmpack.errors import BundleError, NoRunnerError
 
 if TYPE_CHECKING:
-    from tvmpack.verify import Comparison
+    from tvmpack.verify import Comparison, Verdict
 
 
 def verify(
@@ -20,6 +21,7 @@ def verify(
     only: Only = None,
     out: Out = None,
     inputs: Inputs = None,
+    runner: Runner = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -28,31 +30,45 @@ def verify(
     from tvmpack.recipe import load_jobs
     from tvmpack.verify import verify_all
 
+    prefix = runner_words(runner)
     given = None if inputs is None else samples.read_arrays(inputs)
     jobs = load_jobs(recipe, only or (), out)
     with output.progress() as report:
-        verdict = verify_all(jobs, given, report)
+        verdict = verify_all(jobs, given, report, prefix)
     differs = not all(comparison.passed for comparison in verdict.comparisons)
-    foreign = [item.target for item in verdict.not_checked if item.entry is None]
-    error = None
-    if foreign and (only or not verdict.comparisons) and not differs:
-        remedy = "Verify on a machine that can, or choose another target."
-        error = BundleError(f"this machine cannot run {', '.join(foreign)}", remedy=remedy)
+    errors = _errors(verdict, named=bool(only))
     if as_json:
-        problem = {"error": error.to_json()} if error else {}
-        output.print_json({"passed": not (differs or error), **asdict(verdict), **problem})
+        result = {
+            "passed": not (differs or errors),
+            "comparisons": list(map(asdict, verdict.comparisons)),
+            "not_checked": list(map(asdict, verdict.not_checked)),
+            "targets": {name: asdict(how) for name, how in verdict.runners.items()},
+        }
+        output.print_json(
+            result | ({"error": errors[0].to_json()} if errors and not differs else {})
+        )
     elif verdict.comparisons:
         _print_comparisons(verdict.comparisons)
+    for name, how in verdict.runners.items():
+        if how.runner:
+            output.note(f"{name}: ran through {shlex.join(how.runner)}")
     for item in verdict.not_checked:
         output.note(f"{item.target}: not checked: {item.reason}")
+    for error in errors:
+        output.print_error(error)
     if differs:
         output.note(
             'A bundle differs from its reference. If a source changed, run "tvmpack build".'
         )
         raise typer.Exit(1)
-    if error:
-        output.print_error(error)
-        raise typer.Exit(error.exit_code)
+    if errors:
+        raise typer.Exit(errors[0].exit_code)
+
+
+def _errors(verdict: Verdict, named: bool) -> list[BundleError]:
+    """Having no means to run a target is no error, unless it was named or nothing else ran."""
+    strict = named or not verdict.comparisons
+    return [e for e in verdict.errors.values() if strict or not isinstance(e, NoRunnerError)]
 
 
 def _print_comparisons(comparisons: list[Comparison]) -> None:

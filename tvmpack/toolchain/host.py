@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Where /proc/cpuinfo's name for a feature is not LLVM's, give or take punctuation.
 _KERNEL_NAMES = {
+    "vfp4": "vfpv4", "hwdiv-arm": "idiva",
     "sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "neon": "asimd", "fullfp16": "asimdhp",
     "rdm": "asimdrdm", "complxnum": "fcma", "dotprod": "asimddp", "fptoint": "frint",
 }  # fmt: skip
@@ -23,4 +24,4 @@ def missing_features(features: Sequence[str]) -> list[str] | None:
     if line is None:
         return None
     flags = set(line[1].replace("_", "").split())
-    return [f for f in features if _KERNEL_NAMES.get(f, f.replace(".", "")) not in flags]
+    return [f for f in features if not flags & {f.replace(".", ""), _KERNEL_NAMES.get(f)}]

@@ -1,0 +1,52 @@
+/* A small program that runs a bundle on its own machine: by hand, or for tvmpack's commands.
+ * It is one translation unit. The generated bundle.h defines:
+ *
+ *   BUNDLE_NAME, BUNDLE_LIBRARY, BUNDLE_PARAMS    the library's name and two files' names
+ *   BUNDLE_LINKED    1 if the library is inside the program, which then has `linked_functions`
+ */
+#define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
+#include <errno.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../types.h"
+#include "bundle.h"
+
+/* The exit codes of tvmpack itself. */
+enum { BAD_USAGE = 2, CANNOT_RUN = 5 };
+
+__attribute__((noreturn)) static void die(int code, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    fputs("error: ", stderr);
+    vfprintf(stderr, format, args);
+    fputs("\n", stderr);
+    va_end(args);
+    exit(code);
+}
+
+typedef void (*any_function)(void);
+static int run_program(int count, char **arguments);
+
+#ifdef _WIN32
+#include "windows.c"
+#else
+#include "posix.c"
+#endif
+
+#include "library.c"
+#include "npy.c"
+
+#include "by_hand.c"
+#include "serve.c"
+
+static int run_program(int count, char **arguments) {
+    if (count == 2 && !strcmp(arguments[1], "serve"))
+        return serve(arguments[0]);
+    return run_by_hand(count, arguments);
+}

@@ -80,6 +80,18 @@ CASES = {
         step=[-3],
         two=[2],
     ),
+    "slice_that_is_mostly_empty": corner(
+        "float[n,4] x",
+        "s = Slice(x, start, end)  t = Transpose(s)  y = MatMul(t, s)",
+        [{"x": normal(n, 4)} for n in (3, 100, 101, 140)],
+        start=[100],
+        end=[LAST],
+    ),
+    "depth_of_whole_blocks": corner(
+        "float[3,n,1024] x, float[5,n,1024] z",
+        "a = Flatten(x)  b = Flatten(z)  y = Gemm<transB=1>(a, b)",
+        [{"x": normal(3, n, 1024), "z": normal(5, n, 1024)} for n in (2, 0)],
+    ),
     "identities_that_nan_breaks": corner(
         "float[4] x",
         "y = Mul(x, zero)  u = Sub(x, x)  v = Div(x, x)  e = Equal(x, x)",

@@ -52,7 +52,7 @@ def choose_blocking(machine: Machine, product: Contraction) -> Blocking:
     # Blocks of the depth keep a strip cached, and make a long sum a sum of sums.
     outer = tiles.depth_loops(product)[0][0]
     steps = min(int(STRIP_SHARE * cache) // tile.width, MAX_DEPTH_BLOCK)
-    longest = max(steps * dims.estimate(outer) // depth, 1)
+    longest = max(steps * max(dims.estimate(outer), 1) // depth, 1)
     depth_block = None if dims.at_most(outer, longest) else _evenly(outer, longest)
 
     block = min(max(int(ROWS_SHARE * cache) // (depth * tile.rows), 1), MAX_BLOCK_TILES)
@@ -117,7 +117,8 @@ class MatmulSchedule:
         count = dims.maximum(dims.ceildiv(outer, step), 1) if step else 1
         for turn in self.code.loop(0, count):
             start, length = (turn * step, step) if step else (0, outer)
-            if step and outer % step != 0:
+            # An empty depth gets one turn too, which must add nothing.
+            if step and (outer % step != 0 or not dims.at_most(1, outer)):
                 length = self.code.name(dims.minimum(outer - start, step))
             for number in self.code.loop(*block):
                 self._multiply_tile(scope, strip, block, number, (start, length), (turn, count))

@@ -87,6 +87,8 @@ def test_relax_mixes_our_kernels_with_tvms(library):
     [
         ("needs_the_runtime", "needs TVM's runtime"),
         ("quarter_precision", "float8_e4m3fn"),
+        ("sum_where", "which TVM ignores"),
+        ("sum_from", "which TVM ignores"),
         ("accumulates", 'reads "c" before it writes it'),
     ],
 )

@@ -87,3 +87,19 @@ def accumulates():
     i = tirx.Var("i", "int32")
     store = tirx.BufferStore(c, tirx.BufferLoad(c, [i]) + tirx.BufferLoad(a, [i]), [i])
     return tirx.PrimFunc([a, c], tirx.For(i, 0, 4, tirx.ForKind.SERIAL, store))
+
+
+def _row_sums(**options):
+    x, k = te.placeholder((4, 9), name="x"), te.reduce_axis((0, 9), "k")
+    sums = te.compute(
+        (4,), lambda i: te.sum(x[i, k], k, **{name: f(x, i, k) for name, f in options.items()})
+    )
+    return [x, topi.negative(sums)]
+
+
+def sum_where():
+    return _row_sums(where=lambda x, i, k: k <= i)
+
+
+def sum_from():
+    return _row_sums(init=lambda x, i, k: x[i, 0])

@@ -141,8 +141,29 @@ def _from_tensors(tensors: Any) -> TirFunction:
     outputs = [t for t in tensors if not isinstance(t.op, te.PlaceholderOp)]
     if not outputs:
         raise _Unusable("returned placeholders only")
+    _refuse_partial_reductions(outputs)
     try:
         return TirFunction(te.create_prim_func([*inputs, *outputs]), len(inputs))
     except Exception as error:  # TVM raises several built-in types
         reason = str(error).strip().splitlines()[-1]
         raise _Unusable(f"returned tensors that make no function: {reason}") from None
+
+
+def _refuse_partial_reductions(outputs: list[Any]) -> None:
+    """TVM's `create_prim_func` drops a reduction's `where` and `init` without a word."""
+    pending, seen = [tensor.op for tensor in outputs], set()
+    while pending:
+        op = pending.pop()
+        if op in seen:
+            continue
+        seen.add(op)
+        pending += [tensor.op for tensor in op.input_tensors]
+        for body in op.body if isinstance(op, te.ComputeOp) else []:
+            if not isinstance(body, tirx.Reduce):
+                continue
+            always = isinstance(body.condition, tirx.IntImm) and body.condition.value
+            if len(body.init) or not always:
+                raise CompileError(
+                    f'the reduction "{op.name}" has a "where" or an "init", which TVM ignores',
+                    remedy="Use if_then_else in its term, and apply the start in a later stage.",
+                )

@@ -12,6 +12,7 @@ SOURCE = support.ROOT / "tests" / "data" / "functions.py"
 NAMES = [
     *("outputs_first", "pairs", "topi_convolution", "embedding", "integer_product"),
     *("plain_tir", "scheduled_tir", "running_sum", "relax_network"),
+    "two_names_for_a_depth",
 ]
 
 
@@ -53,6 +54,13 @@ def test_an_index_from_data_is_checked(library):
     assert_close(library["embedding"](table, np.array([9, 0, 3])), table[[9, 0, 3]])
     with pytest.raises(tvmpack.ArgumentError, match="out of range"):
         library["embedding"](table, np.array([1, 10]))
+
+
+def test_a_loop_may_not_outrun_a_tensor(library):
+    product, x, z = library["two_names_for_a_depth"], normal(3, 5), normal(5, 4)
+    assert_close(product(x, z), x @ z)
+    with pytest.raises(tvmpack.ArgumentError, match='of "z"'):
+        product(x, z[:2])
 
 
 def test_integer_product(library):

@@ -103,3 +103,12 @@ def sum_where():
 
 def sum_from():
     return _row_sums(init=lambda x, i, k: x[i, 0])
+
+
+def two_names_for_a_depth():
+    x = relax.Var("x", relax.TensorType((3, te.var("n", "int64")), "float32"))
+    z = relax.Var("z", relax.TensorType((te.var("m", "int64"), 4), "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x, z]):
+        builder.emit_func_output(op.matmul(x, z))
+    return builder.get()

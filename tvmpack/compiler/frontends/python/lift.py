@@ -140,9 +140,11 @@ class _Lifter:
             self.variables.update(
                 {v: i for v, i in zip(owners, index, strict=True) if v is not None}
             )
-            return (
+            value = (
                 self.value(store.value) if start is None else self._reduction(store, start, reduced)
             )
+            _require_loads_inside(self.graph, value, shape)
+            return value
 
         result = self.graph.compute(shape, element)
         result.name = store.buffer.name
@@ -264,6 +266,25 @@ class _Lifter:
 
 def _in_type(result: Expr, dtype: str) -> Expr:
     return ir.rounded(result, dtype) if is_half(dtype) else result
+
+
+def _require_loads_inside(graph: Graph, value: Expr, shape: Sequence[Dim]) -> None:
+    """Sizes with different names may differ at a call, and a loop may then outrun a tensor."""
+    for load in ir.walk(value, stop=frozenset({"guard"})):
+        if load.op != "load":
+            continue
+        extents = {*shape, *(axis.extent for axis in ir.free_axes(load))}
+        runs = dims.product(dims.minimum(extent, 1) for extent in extents)
+        for index, size in zip(load.indices, load.data.shape, strict=True):
+            steps = {a: dims.stride(index, a) for a in ir.free_axes(load)}
+            linear = not load.children and all(isinstance(s, int) for s in steps.values())
+            if linear and not dims.at_most(index + 1, size):
+                ends: dict[dims.Atom, Dim] = {
+                    a: a.extent - 1 if dims.at_most(0, step) else 0 for a, step in steps.items()
+                }
+                reach = dims.substitute(index, ends) + 1
+                problem = f'it reads {reach} elements of an axis of "{load.data.name}" with {size}'
+                graph.require(runs * reach, size, problem)
 
 
 def _is_harmless(part: Expr) -> bool:

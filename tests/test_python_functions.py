@@ -12,7 +12,7 @@ SOURCE = support.ROOT / "tests" / "data" / "functions.py"
 NAMES = [
     *("outputs_first", "pairs", "topi_convolution", "embedding", "integer_product"),
     *("plain_tir", "scheduled_tir", "running_sum", "relax_network"),
-    "two_names_for_a_depth",
+    *("two_names_for_a_depth", "integer_limits"),
 ]
 
 
@@ -61,6 +61,15 @@ def test_a_loop_may_not_outrun_a_tensor(library):
     assert_close(product(x, z), x @ z)
     with pytest.raises(tvmpack.ArgumentError, match='of "z"'):
         product(x, z[:2])
+
+
+def test_integers_near_their_limits(library):
+    x = np.int8([-128, -127, -126, -1, 0, 127])
+    floors, near, hashes, shares = library["integer_limits"](x)
+    assert_close(floors, x // 5)
+    assert near.tolist() == [1] * 6
+    assert_close(hashes, (np.arange(6) * 2654435761).astype("int32") // 65536)
+    assert shares.tolist() == [0, 60, 30, 20, 15, 12]
 
 
 def test_integer_product(library):

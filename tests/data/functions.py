@@ -112,3 +112,16 @@ def two_names_for_a_depth():
     with builder.function("main", [x, z]):
         builder.emit_func_output(op.matmul(x, z))
     return builder.get()
+
+
+def integer_limits():
+    x = te.placeholder((6,), "int8", name="x")
+    far, factor = tirx.const(2**63 - 1, "int64"), tirx.const(2654435761, "int64")
+    counts = te.compute((6,), lambda i: i.astype("int32"), name="counts")
+    formulas = {
+        "floors": lambda i: x[i] // tirx.const(5, "int8"),
+        "near": lambda i: tirx.if_then_else(i.astype("int64") < far, 1, 0),
+        "hashes": lambda i: (i.astype("int64") * factor).astype("int32") // 65536,
+        "shares": lambda i: tirx.if_then_else(counts[i] > 0, 60 // counts[i], 0),
+    }
+    return [x, *(te.compute((6,), formula, name=name) for name, formula in formulas.items())]

@@ -67,7 +67,13 @@ def constant(expr: Expr, axes: Sequence[Axis]) -> NDArray[Any] | None:
     work = size * math.prod(dims.estimate(ir.extent_of(r.axes)) for r in ir.find(expr, "reduce"))
     if work > MAX_EXTRA_ELEMENTS + sum(load.data.data.size for load in ir.find(expr, "load")):
         return None
-    return tabulate(expr, axes)
+    try:
+        return tabulate(expr, axes)
+    except IndexError:
+        # NumPy evaluates both branches of a guard; a kernel checks only the one that it takes.
+        if ir.find(expr, "guard"):
+            return None
+        raise
 
 
 def tabulate(expr: Expr, axes: Sequence[Axis]) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from tvmpack.dims import Dim
 from tvmpack.dtypes import DTYPES, is_float, is_half
 
 _SPATIAL, _REDUCTION = 0, 2
-_UNBOUNDED = 1 << 48
+_UNBOUNDED = 1 << 62
 
 _INDEX_OPS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": operator.add,
@@ -84,7 +84,11 @@ def to_dim(expr: Any, variables: Mapping[Any, Dim]) -> Dim:
     if kind == "Var" and expr in variables:
         return variables[expr]
     if kind == "Cast" and str(expr.ty) in ("int32", "int64"):
-        return to_dim(expr.value, variables)
+        value = to_dim(expr.value, variables)
+        narrows = (str(expr.value.ty), str(expr.ty)) == ("int64", "int32")
+        if narrows and max(map(abs, dims.interval(value))) > dims.MAX_DIM:
+            raise NotLiftable
+        return value
     if kind not in _INDEX_OPS or not str(expr.ty).startswith("int"):
         raise NotLiftable
     a, b = to_dim(expr.a, variables), to_dim(expr.b, variables)
@@ -206,7 +210,10 @@ class _Lifter:
             return ir.const(expr.value, dtype)
         try:
             if kind in _MARGINS:
-                return ir.inside(_MARGINS[kind](self.dim(expr.a), self.dim(expr.b)), _UNBOUNDED)
+                margin = _MARGINS[kind](self.dim(expr.a), self.dim(expr.b))
+                if max(map(abs, dims.interval(margin))) >= _UNBOUNDED:
+                    raise NotLiftable
+                return ir.inside(margin, _UNBOUNDED)
             return ir.index(self.dim(expr), dtype)
         except NotLiftable:
             return _in_type(self._operation(kind, dtype, expr), dtype)
@@ -237,7 +244,10 @@ class _Lifter:
                 return apply(f"l{kind[1].lower()}", self.value(expr.b), self.value(expr.a))
             case "FloorDiv" | "FloorMod" if not is_float(dtype):
                 a, b = self.value(expr.a), self.value(expr.b)
-                return apply("mod", a, b) if kind == "FloorMod" else (a - apply("mod", a, b)) / b
+                rest = apply("mod", a, b)
+                # Not (a - rest) / b, which overflows near the smallest integer.
+                rounded_up = ir.cast(apply("ne", rest, apply("rem", a, b)), dtype)
+                return rest if kind == "FloorMod" else a / b - rounded_up
             case "And":
                 return ir.both(self.value(expr.a), self.value(expr.b))
             case "Add" | "Sub" | "Mul" | "Div" if is_half(dtype):

@@ -53,6 +53,12 @@ CASES = {
         dims={"n": "0..1", "m": "0..1"},
         one=[1],
     ),
+    "gather_from_a_broadcast": corner(
+        "float[6] x, int64[2] i",
+        "rows = Expand(x, shape)  y = Gather(rows, i)",
+        [{"x": normal(6), "i": np.int64([3, -4])}],
+        shape=[4, 6],
+    ),
     "outputs_that_are_views": corner(
         "float[n,3] x",
         "a = Exp(x)  y = Identity(a)  z = Reshape(a, flat)  t = Neg(z)"
@@ -121,3 +127,8 @@ def test_agrees_with_onnx_runtime(library, name):
         expected = support.reference(settings["model"], feed)
         for ours, theirs in zip(support.as_list(library[name](feed)), expected, strict=True):
             assert_close(ours, theirs)
+
+
+def test_an_index_is_checked_even_where_it_cannot_change_the_result(library):
+    with pytest.raises(tvmpack.ArgumentError, match="out of range"):
+        library["gather_from_a_broadcast"](normal(6), np.int64([0, 4]))

@@ -43,7 +43,7 @@ def inline_moves(graph: Graph, across_operators: bool) -> None:
 
 def _move_pays(producer: Stage, user: Stage, fused: Stage, users: int) -> bool:
     before, after = user.nest.contraction, fused.nest.contraction
-    if _too_large(fused):
+    if _too_large(fused) or _drops_a_check(producer, user):
         return False
     if before is None:
         saved = producer.nest.gathered // users
@@ -84,9 +84,18 @@ def _loads(user: Stage, buffer: Buffer) -> list[Expr]:
     return [load for load in ir.find(user.expr, "load") if load.data is buffer]
 
 
+def _drops_a_check(producer: Stage, user: Stage) -> bool:
+    """Whether an index from data would vanish, as along a broadcast axis, and its check too."""
+    return any(
+        not set(load.children).issubset(ir.walk(producer.at(load.indices)))
+        for load in _loads(user, producer.out)
+        if load.children
+    )
+
+
 def _fused(producer: Stage, user: Stage) -> Stage | None:
     guarded = [load for guard in ir.find(user.expr, "guard") for load in ir.find(guard, "load")]
-    if any(load.data is producer.out for load in guarded):
+    if any(load.data is producer.out for load in guarded) or _drops_a_check(producer, user):
         return None
     runs = [runs for load, runs, _ in user.nest.reads() if load.data is producer.out]
     if any(count != producer.out.size for count in runs):

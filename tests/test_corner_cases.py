@@ -68,6 +68,12 @@ CASES = {
         flat=[-1],
         w=normal(3),
     ),
+    "weights_that_are_the_bias_too": corner(
+        "float[5,7] x",
+        'p = Einsum<equation="ik,j->ij">(x, w)  y = Add(p, w)',
+        [{"x": normal(5, 7)}],
+        w=normal(20),
+    ),
     "empty_axis": corner(
         "float[n,0] x, float[n,3] z",
         "e = Exp(x)  y = Concat<axis=1>(e, z, x)  p = MatMul(x, w)  u = Pad(x, pads)",

@@ -23,7 +23,9 @@ def pack_weights(graph: Graph, use_winograd: bool) -> None:
         product = nest.contraction
         packed = {}
         if product and product.has_weights and not product.right.data.packing:
-            packed[product.right] = _in_panels(product, use_winograd)
+            # Only inside the sum: the epilogue may hold the very same load.
+            panels = {product.right: _in_panels(product, use_winograd)}
+            packed[product.reduction] = ir.replace(product.reduction, panels)
         operands = ir.find(product.reduction, "load") if product else []
         for load, _, axis in nest.reads():
             if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):

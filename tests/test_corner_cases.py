@@ -111,6 +111,20 @@ CASES = {
         "float y, float u, float v, bool e",
         zero=np.float32(0),
     ),
+    "longest_step": corner(
+        "float[n] x",
+        "y = Slice(x, zero, end, zero, end)",
+        [{"x": normal(n)} for n in (0, 1, 5)],
+        zero=[0],
+        end=[LAST],
+    ),
+    "size_in_int32": corner(
+        "float[n] x",
+        "s = Shape(x)  m = Mul(s, factor)  t = Cast<to=6>(m)  y = Cast<to=7>(t)",
+        [{"x": normal(1)}],
+        "int64 y",
+        factor=[2**30],
+    ),
     "dilation_equal_to_stride": corner(
         "float[1,32,25,27] x",
         "y = Conv<strides=[2,2], dilations=[2,2]>(x, w)",
@@ -138,3 +152,8 @@ def test_agrees_with_onnx_runtime(library, name):
 def test_an_index_is_checked_even_where_it_cannot_change_the_result(library):
     with pytest.raises(tvmpack.ArgumentError, match="out of range"):
         library["gather_from_a_broadcast"](normal(6), np.int64([0, 4]))
+
+
+def test_a_size_that_outgrows_int32_is_refused(library):
+    with pytest.raises(tvmpack.ArgumentError, match="must fit in int32"):
+        library["size_in_int32"](normal(2))

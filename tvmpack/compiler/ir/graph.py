@@ -112,6 +112,8 @@ class Graph:
         if out.data is None:
             known = evaluate.symbolic(expr, axes)
             if known is not None:
+                if expr.dtype == "int32":
+                    known = [self._in_int32(value) for value in known]
                 return self.from_dims(known, shape, expr.dtype)
             self.steps.append(Stage(out, axes, expr, (self.origin,)))
         return out
@@ -126,6 +128,15 @@ class Graph:
         source = self.rounded(stage.expr.data, dtype)
         moved = replace(stage, expr=source[stage.expr.indices])
         return self.compute(result.shape, moved.at)
+
+    def _in_int32(self, value: Dim) -> Dim:
+        """A number wraps around. An expression of sizes cannot, so it has to fit."""
+        if isinstance(value, int):
+            return int(ir.const(value, "int32").data)
+        problem = f"{dims.render(value)} must fit in int32"
+        self.require(-dims.MAX_DIM - 1, value, problem)
+        self.require(value, dims.MAX_DIM, problem)
+        return value
 
     def from_dims(self, values: Sequence[Dim], shape: Sequence[Dim], dtype: str) -> Buffer:
         """A small integer tensor whose elements are sizes."""

@@ -224,6 +224,8 @@ def slice_(n: Node) -> Buffer:
     steps = n.ints("steps", 4) or [1] * len(starts)
     expect(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     expect(0 not in steps, "a step is 0")
+    # A longer step takes one element just the same, and would overflow the arithmetic of sizes.
+    steps = [max(-dims.MAX_DIM, min(step, dims.MAX_DIM)) for step in steps]
     firsts, lengths = [], []
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = x.shape[axis]

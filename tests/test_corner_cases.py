@@ -46,6 +46,13 @@ CASES = {
         mask=normal(5, 19) > 0,
         low=np.float32(-np.inf),
     ),
+    "scale_too_large_to_fold": corner(
+        "float[3,4] x",
+        "p = MatMul(x, w)  y = Mul(p, s)",
+        [{"x": normal(3, 4, scale=1e-20)}],
+        w=normal(4, 5, scale=1e20),
+        s=normal(5, scale=1e20),
+    ),
     "sizes_of_at_most_one": corner(
         "float[n,m] x, float[m,n] z",
         "p = MatMul(x, z)  r = ReduceMax(x, one)  y = Add(p, r)",

@@ -14,7 +14,7 @@ from tvmpack.compiler.ir.contraction import factors
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.dims import Axis
-from tvmpack.dtypes import is_float, is_half
+from tvmpack.dtypes import is_float
 
 
 def fold_scales_into_weights(graph: Graph) -> None:
@@ -69,7 +69,7 @@ def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
     if scale.op == "const" or not np.isfinite(evaluate.tabulate(scale, channels)).all():
         return
     name, axes = weights.data.name, [*channels, *reduction.axes]
-    if is_half(weights.dtype) and not _fits(weights * scale, axes, weights.dtype):
+    if not _fits(weights * scale, axes, weights.dtype):
         return
     scaled = stored(name, ir.cast(weights * scale, weights.dtype), axes)
     product = ir.reduce_over("add", reduction.axes, source * scaled)

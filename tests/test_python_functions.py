@@ -12,7 +12,7 @@ SOURCE = support.ROOT / "tests" / "data" / "functions.py"
 NAMES = [
     *("outputs_first", "pairs", "topi_convolution", "embedding", "integer_product"),
     *("plain_tir", "scheduled_tir", "running_sum", "relax_network"),
-    *("two_names_for_a_depth", "integer_limits"),
+    *("two_names_for_a_depth", "integer_limits", "open_height"),
 ]
 
 
@@ -70,6 +70,13 @@ def test_integers_near_their_limits(library):
     assert near.tolist() == [1] * 6
     assert_close(hashes, (np.arange(6) * 2654435761).astype("int32") // 65536)
     assert shares.tolist() == [0, 60, 30, 20, 15, 12]
+
+
+@pytest.mark.parametrize("height", [1, 7, 40])
+def test_relax_with_sizes_that_are_computed_from_an_open_one(library, height):
+    x = normal(1, 2, height, 6)
+    expected = torch.nn.functional.max_pool2d(torch.tensor(x), 3, 2, 1).softmax(2)
+    assert_close(library["open_height"](x), expected.numpy())
 
 
 def test_integer_product(library):

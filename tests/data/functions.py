@@ -125,3 +125,12 @@ def integer_limits():
         "shares": lambda i: tirx.if_then_else(counts[i] > 0, 60 // counts[i], 0),
     }
     return [x, *(te.compute((6,), formula, name=name) for name, formula in formulas.items())]
+
+
+def open_height():
+    x = relax.Var("x", relax.TensorType((1, 2, te.var("height", "int64"), 6), "float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x]):
+        halved = builder.emit(op.nn.max_pool2d(x, (3, 3), (2, 2), (1, 1)))
+        builder.emit_func_output(op.nn.softmax(halved, 2))
+    return builder.get()

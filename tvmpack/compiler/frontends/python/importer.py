@@ -68,7 +68,7 @@ class _Importer:
         params, count = list(made.function.params), made.input_count
         self._declare([(p.name, p.dtype, list(p.shape)) for p in params[:count]], made.function)
         shapes = [self._shape(p.shape, self.sizes) for p in params[count:]]
-        results = self._call(made.function, self.graph.inputs, shapes)
+        results = self._call(made.function, self.graph.inputs, shapes, {})
         for name, result in zip(distinct(p.name for p in params[count:]), results, strict=True):
             self.graph.add_output(name, result)
 
@@ -141,19 +141,32 @@ class _Importer:
             self._shape(t.shape.values, self.sizes)
             for t in (expr.ty.fields if several else [expr.ty])
         ]
-        inputs = _flattened(self._evaluate(module, expr.args[1], name, values))
-        results = self._call(module[callee], inputs, shapes)
+        # A size that no tensor's axis gives as it is, comes as an argument of its own.
+        function, given, inputs = module[callee], {}, []
+        for param, argument in zip(function.params, expr.args[1].fields, strict=False):
+            if argument in self.sizes:
+                given[param] = self.sizes[argument]
+            else:
+                inputs += _flattened(self._evaluate(module, argument, name, values))
+        if given:
+            tensors = [param for param in function.params if param not in given]
+            function = tirx.PrimFunc(tensors, function.body, function.ret_type, function.attrs)
+        results = self._call(function, inputs, shapes, given)
         return results if several else results[0]
 
     def _call(
-        self, function: Any, inputs: Sequence[Buffer], shapes: Sequence[Shape]
+        self,
+        function: Any,
+        inputs: Sequence[Buffer],
+        shapes: Sequence[Shape],
+        given: dict[Any, Dim],
     ) -> list[Buffer]:
         params = list(function.params)
         if len(params) != len(inputs) + len(shapes) or not all(map(tirx.is_buffer_var, params)):
             raise Unsupported(
                 f"a call of {self.graph.origin.op} with arguments that are no tensors"
             )
-        sizes = dict(self.sizes)
+        sizes = {**self.sizes, **given}
         for param, shape in zip(params, [*(x.shape for x in inputs), *shapes], strict=True):
             pairs = zip(param.shape, shape, strict=True)
             sizes.update({size: value for size, value in pairs if isinstance(size, tirx.Var)})
@@ -162,6 +175,8 @@ class _Importer:
             return lift(self.graph, function, inputs, sizes)
         except NotLiftable:
             del self.graph.steps[steps_before:]
+        if given:
+            raise Unsupported(f"{self.graph.origin.op} on sizes that are computed from open ones")
         outputs = [
             Buffer(param.name, _dtype(param.name, param.dtype), shape)
             for param, shape in zip(params[len(inputs) :], shapes, strict=True)

@@ -19,7 +19,7 @@ TARGETS = {
     "riscv": ("riscv64-linux-gnu", "", ("+v",)),
     "spacemit-x60": ("riscv64-linux-gnu", "spacemit-x60", ()),
 }
-SCALAR_FLOAT = r"[fv](n?m(ul|add|sub|la)|add|sub|cmp)(\.s\s|(\.f32)?\ss\d)"
+SCALAR_FLOAT = r"[fv](n?m(ul|add|sub|la)|add|sub|div|cmp)(\.s\s|(\.f32)?\ss\d)"
 
 
 @pytest.fixture(scope="module")

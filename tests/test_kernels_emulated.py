@@ -29,7 +29,13 @@ VARIANTS = {
     ),
 }
 FEW = ["winograd4", "dilated", "deep_dense", "transposed_matmul", "attention"]
-FUNCTIONS = {"Exp": np.exp, "Tanh": np.tanh, "Erf": np.vectorize(math.erf), "Floor": np.floor}
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf),
+    "Floor": np.floor,
+    "Log": np.log,
+}
 INTEGERS = """g (int64[n, 7] a, int64[7] b) => (int64[n, 5] y) {
     q = Div(a, b)  r = Mod(a, b)  m = Mul(q, r)  s = Add(m, a)  big = Max(s, q)  y = MatMul(big, w)
 }"""

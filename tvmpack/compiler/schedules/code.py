@@ -167,6 +167,10 @@ class Code:
         self._settled[id(result)] = result
         return result
 
+    def rough_quotient(self, a: Value, b: Value) -> Value:
+        """`a / b` within a few units in the last place, for float32 where `b` is near 1 or more."""
+        return tirx.Div(a, b)
+
     def cell(self, initial: Value) -> Cell:
         cell = Cell(self, dtype_of(initial), lanes_of(initial))
         cell.set(initial)

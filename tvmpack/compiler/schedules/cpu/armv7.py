@@ -8,12 +8,32 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from tvmpack import dims
-from tvmpack.compiler.schedules.code import Code, Memory, Value
+from tvmpack.compiler.schedules.code import Code, Memory, Value, intrinsic, lanes_of
+from tvmpack.compiler.schedules.cpu.arithmetic import join
 from tvmpack.dims import Atom, Dim, Quotient
 
 
 class NarrowCode(Code):
     """Computes addresses in 32 bits, and counts and divides so wherever the numbers fit."""
+
+    def __init__(self, has_neon: bool) -> None:
+        super().__init__()
+        self._has_neon = has_neon
+
+    def rough_quotient(self, a: Value, b: Value) -> Value:
+        """NEON cannot divide, but it estimates a reciprocal, and each step doubles its bits."""
+        if lanes_of(b) % 4 or not self._has_neon:
+            return super().rough_quotient(a, b)
+        b, reciprocals = self.let(b), []
+        for first in range(0, lanes_of(b), 4):
+            part = self.let(tirx.Shuffle([b], list(range(first, first + 4))))
+            estimate = self.let(intrinsic("arm.neon.vrecpe", part))
+            for _ in range(2):
+                estimate = self.let(
+                    tirx.Mul(estimate, intrinsic("arm.neon.vrecps", part, estimate))
+                )
+            reciprocals.append(estimate)
+        return tirx.Mul(a, join(reciprocals))
 
     def _address(self, memory: Memory, offset: Dim, lanes: int) -> Value:
         terms = dims.terms(memory.base + offset)

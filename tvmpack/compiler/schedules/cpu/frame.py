@@ -26,7 +26,7 @@ class Frame:
     """
 
     def __init__(self, body: KernelBody, machine: Machine) -> None:
-        self.code = code = NarrowCode() if machine.is_armv7 else Code()
+        self.code = code = NarrowCode(machine.multiplies_by_lane) if machine.is_armv7 else Code()
         self.nest = body.nest
         self.machine = machine
         tensors = [code.pointer_param(f"tensor{p.position}", p.dtype) for p in body.params]

@@ -88,7 +88,7 @@ def log(code: Code, x: Value) -> Value:
     power = tirx.Cast(type_name("float32", v.lanes), exponent)
     power = v.let(tirx.Sub(power, v.where_below(x, smallest_normal, v.real(24), v.real(0))))
     # log(m) = 2 atanh((m - 1) / (m + 1)), by its series.
-    ratio = v.let(tirx.Div(tirx.Sub(mantissa, v.real(1)), tirx.Add(mantissa, v.real(1))))
+    ratio = v.let(code.rough_quotient(tirx.Sub(mantissa, v.real(1)), tirx.Add(mantissa, v.real(1))))
     series = v.polynomial(v.let(tirx.Mul(ratio, ratio)), [2 / k for k in (1, 3, 5, 7, 9)])
     result = v.fma(power, v.real(math.log(2)), tirx.Mul(ratio, series))
     result = tirx.Select(tirx.EQ(x, v.real(0)), v.real(-math.inf), result)
@@ -104,7 +104,8 @@ def _odd_ratio(
         v = _Vectors(code, x)
         inner = v.clamp(x, limit)
         square = v.let(tirx.Mul(inner, inner))
-        ratio = tirx.Div(tirx.Mul(inner, v.polynomial(square, top)), v.polynomial(square, bottom))
+        above = tirx.Mul(inner, v.polynomial(square, top))
+        ratio = code.rough_quotient(above, v.polynomial(square, bottom))
         # Exactly ±1 out there: GELU multiplies 1 + erf by x, however large that is.
         saturated = tirx.LE(v.real(limit * limit * 0.999), square)
         return v.let(tirx.Select(saturated, intrinsic("copysign", v.real(1), x), ratio))

@@ -20,8 +20,9 @@ from typing import Any
 
 import numpy as np
 
+from tvmpack.arrays import numpy_type
 from tvmpack.bundle import Bundle
-from tvmpack.dlpack import DLDataType, borrow
+from tvmpack.dlpack import DLDataType, borrow, to_torch
 from tvmpack.dtypes import itemsize
 from tvmpack.errors import ArgumentError, BundleError, suggest
 from tvmpack.triple import Triple
@@ -304,7 +305,7 @@ class Function:
         if status := library._use(library._api.run, signature.name.encode(), pointers, len(owners)):
             library._api.check(status)
         if out is None and (torch := _torch_among(inputs)):
-            outputs = [torch.from_numpy(array) for array in outputs]
+            outputs = [to_torch(torch, array) for array in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def resolve(self, /, *args: Any, **named: Any) -> Signature:
@@ -387,9 +388,9 @@ def _empty(shape: Sequence[int], dtype: str) -> Any:
     """NumPy puts a large array 16 bytes into a cache line, where every wide store spans two."""
     size = math.prod(shape) * itemsize(dtype)
     if size < _ALIGN_FROM_BYTES:
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_type(dtype))
     memory = np.empty(size + _CACHE_LINE, "uint8")
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+    return np.ndarray(shape, numpy_type(dtype), memory, -memory.ctypes.data % _CACHE_LINE)
 
 
 def _torch_among(tensors: Sequence[Any]) -> Any:

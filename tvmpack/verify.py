@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from numpy.typing import NDArray
 from tvmpack import samples, worker
 from tvmpack.builder import Progress, build_job
 from tvmpack.bundle import MANIFEST, Bundle
+from tvmpack.dtypes import is_float
 from tvmpack.errors import ArgumentError, BundleError, InputError, NoRunnerError, TvmpackError
+from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, Job, PythonSource
 from tvmpack.loader import Library, TensorInfo
 from tvmpack.runners import open_library
@@ -141,9 +144,12 @@ def _compare(
         for position, info in enumerate(infos):
             # The source of a stale bundle may have gained or lost outputs.
             same_count = len(ours) == len(theirs)
-            distance = relative_error(ours[position], theirs[position]) if same_count else math.inf
-            shown = distance if math.isfinite(distance) else None
+            wanted = theirs[position] if same_count else None
             limit = TOLERANCES.get(info.dtype, 0)
+            if isinstance(wanted, Estimate):
+                limit, wanted = wanted.tolerance, wanted.nearest(ours[position])
+            distance = math.inf if wanted is None else relative_error(ours[position], wanted)
+            shown = distance if math.isfinite(distance) else None
             yield Comparison(
                 target, spec.name, info.name, shapes, reference, shown, limit, distance <= limit
             )
@@ -160,7 +166,7 @@ def relative_error(actual: NDArray[Any], wanted: NDArray[Any]) -> float:
     ours, theirs = actual[finite].astype("float64"), wanted[finite].astype("float64")
     difference, scale = np.abs(ours - theirs).max(initial=0), np.abs(theirs).max(initial=0)
     if difference == 0:
-        return 0.0 if wanted.dtype.kind == "f" else math.inf
+        return 0.0 if is_float(wanted.dtype.name) else math.inf
     return float(difference / scale) if scale else math.inf
 
 
@@ -192,30 +198,41 @@ def _cases(library: Library, entry: str, given: Arrays | None) -> Iterator[tuple
 
 def _reference(
     spec: EntrySpec, cases: Sequence[tuple[Arrays, Results]]
-) -> tuple[str, list[Results]]:
+) -> tuple[str, Sequence[Results | Sequence[Estimate]]]:
     if isinstance(spec.source, PythonSource):
         plain = [(list(inputs.values()), outputs) for inputs, outputs in cases]
         return "TVM, unscheduled", worker.call("run_unoptimised", spec, plain)
+    from tvmpack import onnx_file, onnx_halves
+
+    where, feeds = spec.places.get("source", ""), [inputs for inputs, _ in cases]
+    path = onnx_file.locate(spec.source, where)
+    if onnx_halves.halves_in(onnx_file.read(path, where, weights=False)):
+        return onnx_halves.estimates(onnx_file.read(path, where), feeds, partial(_run_onnx, spec))
+    return _run_onnx(spec, path, feeds)
+
+
+def _run_onnx(spec: EntrySpec, model: Any, feeds: Sequence[Any]) -> tuple[str, list[Results]]:
+    """`model` is a path or a `ModelProto`."""
     import onnxruntime
 
     from tvmpack import onnx_file
 
-    where = spec.places.get("source", "")
+    where, on_disk = spec.places.get("source", ""), isinstance(model, Path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    path = onnx_file.locate(spec.source, where)
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return "ONNX Runtime", [session.run(None, inputs) for inputs, _ in cases]
+        source = model if on_disk else model.SerializeToString()
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return "ONNX Runtime", [session.run(None, inputs) for inputs in feeds]
     except Exception as error:  # its exceptions share no other base
         refusal = str(error).strip()[:500]
     from onnx.reference import ReferenceEvaluator
 
-    model = onnx_file.read(path, where)
+    model = onnx_file.read(model, where) if on_disk else model
     try:
         evaluator = ReferenceEvaluator(model)
-        runs = [evaluator.run(None, inputs) for inputs, _ in cases]
+        runs = [evaluator.run(None, inputs) for inputs in feeds]
     except Exception:
         message = f'no reference can run the model of "{spec.name}"'
         raise InputError(message, where=where, detail=f"ONNX Runtime says: {refusal}") from None

@@ -1,8 +1,10 @@
 /* Every function of the header of "first". The arguments are a test's name and the params' path. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include "first.h"
 
@@ -117,6 +119,12 @@ static void test_bad_arguments(void) {
     BAD_INPUT(dtype.code = 200, "must be float32");
     BAD_INPUT(dtype.lanes = 4, "must be float32");
     BAD_INPUT(device.device_type = kDLCUDA, "is not in the CPU's memory");
+#if SIZE_MAX == UINT32_MAX
+    /* A dense copy would take 2^32 + 16 bytes, which must not wrap around to 16. */
+    int64_t beyond[] = {(1 << 28) + 1, 4}, repeated[] = {0, 1};
+    bad = input, bad.shape = beyond, bad.strides = repeated;
+    REFUSED(first_run_scale(model, &bad, &bad), TVMPACK_NO_RESOURCES, "out of memory");
+#endif
     bad = output, bad.shape = other;
     REFUSED(first_run_scale(model, &input, &bad), TVMPACK_BAD_ARGUMENT, "output \"y\" must be");
     REFUSED(first_run_scale(model, &input, NULL), TVMPACK_BAD_ARGUMENT, "output \"y\" is NULL");
@@ -199,6 +207,7 @@ static void test_threads(void) {
     first_close(model);
 }
 
+#ifndef _WIN32
 /* The fork may come while another thread is opening a handle, or is in a call. */
 static void test_fork(void) {
     first_model *model = opened(3);
@@ -219,6 +228,7 @@ static void test_fork(void) {
     check_answers(model, ROWS);
     first_close(model);
 }
+#endif
 
 int main(int count, char **arguments) {
     CHECK(count == 3);
@@ -233,6 +243,8 @@ int main(int count, char **arguments) {
     TEST(views);
     TEST(trace_and_arena);
     TEST(threads);
+#ifndef _WIN32
     TEST(fork);
+#endif
     return 2;
 }

@@ -42,13 +42,14 @@ class RemoteLibrary(Library):
             driver = program.driver_for(bundle, job, work)
             features = max(bundle.cpu_features, key=len, default=[])
             how = launch.choose(driver, features, runner)
+            library = b"" if bundle.is_static else _read(bundle.whole_library())
+            params = _read(bundle.path / bundle.manifest["params"])
             self._channel = Channel(how, program.build_program(bundle, driver))
             stack.callback(self._channel.close)
             self.runner = how.prefix
             self.emulator = _Reader(self._channel.greeting).text() or None
-            library = b"" if bundle.is_static else _read(bundle.whole_library())
             self._index(list(self._ask(Request.LOAD, library).signatures()))
-            self._ask(Request.PARAMS, _read(bundle.path / bundle.manifest["params"]))
+            self._ask(Request.PARAMS, params)
             self.reopen()
             self._resources = stack.pop_all()
 

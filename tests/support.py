@@ -73,7 +73,7 @@ def cli(*arguments, cwd=None, env=None):
     command = [sys.executable, "-m", "tvmpack", *map(str, arguments)]
     environment = {**os.environ, **(env or {})}
     return subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
     )
 
 

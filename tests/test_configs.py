@@ -4,27 +4,33 @@ import json
 import re
 
 import pytest
-from support import ROOT, cli
+from support import ROOT, cli, require_program
 
 from tvmpack.bundle import Bundle
 from tvmpack.recipe import load_jobs
+from tvmpack.triple import Triple
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_builds_and_verifies(recipe, tmp_path):
+    jobs = load_jobs(recipe, out=tmp_path)
+    for job in jobs:
+        if job.target.triple.architecture != Triple.host().architecture:
+            require_program(f"qemu-{job.target.triple.architecture}")
     built = cli("build", recipe, "--out", tmp_path)
     assert built.returncode == 0, built.stderr
-    jobs = load_jobs(recipe, out=tmp_path)
     entries = {entry.name for entry in jobs[0].entries}
     for job in jobs:
         assert set(Bundle.open(job.out).manifest["entries"]) == entries
     verified = cli("verify", recipe, "--out", tmp_path, "--json")
     assert verified.returncode == 0, verified.stdout + verified.stderr
-    assert {c["entry"] for c in json.loads(verified.stdout)["comparisons"]} == entries
+    compared = {(c["target"], c["entry"]) for c in json.loads(verified.stdout)["comparisons"]}
+    assert compared == {(job.target_name, entry) for job in jobs for entry in entries}
 
 
-def test_the_documented_recipes_are_valid(tmp_path):
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/recipe.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["recipe.md", "toolchains.md"])
+def test_the_documented_recipes_are_valid(tmp_path, page):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     for text in examples:
         (tmp_path / "recipe.yaml").write_text(text)

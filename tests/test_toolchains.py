@@ -209,6 +209,10 @@ def test_a_library_that_the_user_names_is_recorded(driver, folder, toolchain):
     assert "libImp.so.2" in linker.link_shared([compiled], ["api"], linker.work / "x.so").libraries
 
 
+def test_a_sanitizer_passes_the_audit(driver):
+    probe(Linker(driver(X86, extends="gcc", cflags="-fsanitize=address,undefined")))
+
+
 def test_every_board_names_a_cpu_that_llvm_knows():
     targets = [Definition.of_preset(name).target() for name in presets()]
     assert sum(len(cpu_levels(target)) for target in targets if target) >= 10

@@ -107,7 +107,8 @@ def refuse(driver: Driver, faults: Sequence[Fault], command: str) -> None:
 
 
 def path_faults(driver: Driver, path: Path) -> Iterator[Fault]:
-    content = path.read_bytes()
+    # A sanitizer's reports name the source files, and such a library is not for shipping.
+    content = b"" if _is_sanitized(driver.flags) else path.read_bytes()
     for folder in (driver.work, RUNTIME_FOLDER):
         if os.fsencode(folder) in content:
             yield Fault(f"it holds the build path {folder}", "Remove the flag that records it.")
@@ -145,10 +146,13 @@ def _library_faults(triple: Triple, binary: Binary, flags: Sequence[str]) -> Ite
             yield Fault(f"it needs {name}, which is not part of the C library", remedy)
     # Only glibc and macOS tie each symbol to a library. Elsewhere the linker has checked them.
     certain = triple.system == "macos" or (triple.uses_glibc and not extra)
-    sanitized = any(flag.startswith("-fsanitize=") for flag in flags)
-    if binary.unbound and certain and not sanitized:
+    if binary.unbound and certain and not _is_sanitized(flags):
         remedy = 'Add the library that has them to "ldflags".'
         yield Fault(f"nothing defines {listed(binary.unbound)}", remedy)
+
+
+def _is_sanitized(flags: Sequence[str]) -> bool:
+    return any(flag.startswith("-fsanitize=") for flag in flags)
 
 
 def _is_asked_for(library: str, flags: Sequence[str]) -> bool:
@@ -158,7 +162,7 @@ def _is_asked_for(library: str, flags: Sequence[str]) -> bool:
 
     words = [word for flag in flags for word in flag.split(",")]
     named = {stem(re.sub(r"^-l:?", "", word)) for word in words}
-    if any(word.startswith("-fsanitize=") for word in words):
+    if _is_sanitized(flags):
         named |= {"asan", "tsan", "ubsan", "lsan"}
     return stem(library) in named
 

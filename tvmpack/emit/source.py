@@ -65,7 +65,8 @@ class _Writer:
             "SYMBOLS": [len(entry.symbols) for entry in entries],
             "SLOTS": [len(entry.slots) for entry in entries],
         }
-        yield "#define _GNU_SOURCE\n#define _FILE_OFFSET_BITS 64"
+        # On Windows the first would bring in a copy of printf, which the system already has.
+        yield "#ifndef _WIN32\n#define _GNU_SOURCE\n#define _FILE_OFFSET_BITS 64\n#endif"
         yield f"#define TP_API(suffix) {self.program.name}_##suffix"
         yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
         yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"

@@ -3,6 +3,7 @@
 import json
 import re
 
+import cuda_support
 import pytest
 from support import ROOT, cli, require_program
 
@@ -22,6 +23,8 @@ def test_an_example_builds_and_verifies(recipe, tmp_path):
     entries = {entry.name for entry in jobs[0].entries}
     for job in jobs:
         assert set(Bundle.open(job.out).manifest["entries"]) == entries
+    if jobs[0].gpu and cuda_support.architecture() is None:
+        return
     verified = cli("verify", recipe, "--out", tmp_path, "--json")
     assert verified.returncode == 0, verified.stdout + verified.stderr
     compared = {(c["target"], c["entry"]) for c in json.loads(verified.stdout)["comparisons"]}

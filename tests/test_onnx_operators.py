@@ -80,6 +80,10 @@ def assert_as_expected(actual, expected, case):
 
 
 def test_every_case_is_right_or_refused(tmp_path):
+    check_node_cases(tmp_path, lambda functions: support.build(tmp_path, functions)["native"])
+
+
+def check_node_cases(tmp_path, build):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
@@ -101,7 +105,7 @@ def test_every_case_is_right_or_refused(tmp_path):
     covered = {case.model.graph.node[0].op_type for case, _, _ in accepted.values()}
     assert covered == set(CONVERTERS)
     functions = {name: str(path) for name, (_, path, _) in accepted.items()}
-    library = tvmpack.load(support.build(tmp_path, functions)["native"])
+    library = tvmpack.load(build(functions))
     wrong = []
     for name, (case, _, inputs) in accepted.items():
         results = support.as_list(library[name]({k: array(v) for k, v in inputs.items()}))

@@ -16,11 +16,18 @@ GRAPHS_PER_BATCH = 20
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("TVMPACK_TEST_BATCHES", "3"))))
 def test_random_graphs(batch, tmp_path):
+    def build(models, opt_level):
+        target = {"target": "llvm -mcpu=native", "opt_level": opt_level}
+        return support.build(tmp_path, models, targets={"cpu": target})["cpu"]
+
+    check_batch(batch, build)
+
+
+def check_batch(batch, build):
     seeds = range(batch * GRAPHS_PER_BATCH, (batch + 1) * GRAPHS_PER_BATCH)
     graphs = {f"seed{seed}": RandomGraph(seed) for seed in seeds}
     models = {name: graph.model() for name, graph in graphs.items()}
-    target = {"target": "llvm -mcpu=native", "opt_level": 0 if batch % 3 == 2 else 3}
-    library = tvmpack.load(support.build(tmp_path, models, targets={"cpu": target})["cpu"], 3)
+    library = tvmpack.load(build(models, opt_level=0 if batch % 3 == 2 else 3), 3)
     wrong = []
     for name, graph in graphs.items():
         for size in (1, 6, 19):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tvmpack.errors import (
     ArgumentError,
@@ -36,11 +36,30 @@ __all__ = [
 ]
 
 
-def load(bundle: str | os.PathLike[str], threads: int | None = None) -> Library:
-    """Open a bundle's folder. By default it runs on as many threads as the process may use."""
+def load(
+    bundle: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    device: Any = None,
+    stream: Any = None,
+    cuda_graph: bool | None = None,
+) -> Library:
+    """Open a bundle's folder. By default it runs on as many threads as the process may use.
+
+    The other arguments are for a GPU's bundle. By default it follows the tensors' device and
+    PyTorch's current stream, and replays CUDA graphs if its recipe says so.
+    """
+    from tvmpack.bundle import Bundle
+    from tvmpack.gpu_loader import GpuLibrary
     from tvmpack.loader import Library
 
-    return Library(bundle, threads)
+    opened = Bundle.open(bundle)
+    if opened.is_for_gpu:
+        return GpuLibrary(opened, threads, device, stream, cuda_graph)
+    if str(device) not in ("None", "cpu"):
+        remedy = 'Leave "device" out, or build for "target: cuda".'
+        raise ArgumentError(f"{opened.path} is for a CPU, not for {device}", remedy=remedy)
+    return Library(opened, threads)
 
 
 def build(

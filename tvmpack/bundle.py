@@ -40,6 +40,10 @@ class Bundle:
         return str(self.path)
 
     @property
+    def is_for_gpu(self) -> bool:
+        return bool(self.manifest["target"].get("kind") == "cuda")
+
+    @property
     def files(self) -> list[Path]:
         return [self.path / name for name in (*self.manifest["files"], MANIFEST)]
 

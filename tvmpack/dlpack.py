@@ -105,6 +105,19 @@ def _borrow_bfloat16(array: Any, for_writing: bool) -> tuple[int, object]:
     return address, owner
 
 
+def exchange_table(kind: type) -> int | None:
+    """The address of a tensor class's `DLPackExchangeAPI`, if it has one that the runtime knows."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return None
+    address: int = _capsule_pointer(capsule, _capsule_name(capsule))
+    # After the version, a link and three other functions: those for a tensor and the stream.
+    usable = c_int32.from_address(address).value == 1 and all(
+        (c_void_p * 7).from_address(address)[5:]
+    )
+    return address if usable else None
+
+
 def to_torch(torch: Any, array: Any) -> Any:
     """A tensor that shares the array's memory."""
     if array.dtype.kind == "V":  # bfloat16, which PyTorch does not take from NumPy
@@ -119,5 +132,5 @@ def _from_torch(torch: Any, tensor: Any, for_writing: bool) -> object:
         # A negated view's memory holds the opposite of its values.
         tensor = tensor.detach().resolve_neg()
     # Several times quicker than __dlpack__, whose extra work is for other devices and subclasses.
-    plain = type(tensor) is torch.Tensor and tensor.is_cpu
+    plain = type(tensor) is torch.Tensor and (tensor.is_cpu or tensor.is_cuda)
     return torch.to_dlpack(tensor) if plain else tensor.__dlpack__()

@@ -56,6 +56,14 @@ class CpuTarget:
 
 
 @dataclass(frozen=True)
+class GpuTarget:
+    architectures: tuple[int, ...]  # 90 for sm_90
+    libraries: tuple[str, ...] = ()  # the vendor's, which get the operators that they have
+    cuda_graph: bool = False
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
 class Toolchain:
     """How to compile and link C. Without `cc` or `env_script` it is the bundled compiler."""
 
@@ -100,3 +108,4 @@ class Job:
     folder: Path  # the recipe's, where relative paths in flags start
     out: Path  # the bundle
     static: bool = False
+    gpu: GpuTarget | None = None  # with it, `target` is the host

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import math
 import os
 import struct
@@ -37,8 +38,14 @@ _pack_pointer = struct.Struct("P").pack
 _Trace = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_double)
 
 
-class _Options(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("threads", c_int32), ("device", c_int32), ("stream", c_void_p))
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("threads", c_int32),
+        ("device", c_int32),
+        ("stream", c_void_p),
+        ("cuda_graph", c_int32),
+    )
 
 
 class _TensorInfo(ctypes.Structure):
@@ -86,20 +93,12 @@ class Timings:
 
 class _Api:
     def __init__(self, bundle: Bundle) -> None:
-        library = _open_library(bundle)
-
-        def function(suffix: str, result: Any, *arguments: Any) -> Any:
-            name = f"{bundle.manifest['name']}_{suffix}"
-            try:
-                return ctypes.CFUNCTYPE(result, *arguments)((name, library))
-            except (AttributeError, ValueError):
-                message = f"{bundle.path}: its library has no function {name}"
-                raise BundleError(message, remedy="Copy or build the bundle again.") from None
-
+        self._bundle, self._library, function = bundle, _open_library(bundle), self.function
         self.open = function("open", c_int32, c_char_p, c_void_p, c_void_p)
         self.close = function("close", None, c_void_p)
         self.error = function("error", c_char_p)
         self.run = function("run", c_int32, c_void_p, c_char_p, c_void_p, c_int32)
+        self.sync = function("sync", c_int32, c_void_p)
         self.signature = function("signature", c_void_p, c_int32)
         self.resolve = function("resolve", c_int32, c_char_p, c_void_p, c_int32, c_void_p)
         self.output_shape = function(
@@ -108,6 +107,16 @@ class _Api:
         self.threads = function("threads", c_int32, c_void_p)
         self.arena_size = function("arena_size", c_size_t, c_void_p)
         self.set_trace = function("set_trace", None, c_void_p, c_void_p, c_void_p)
+
+    def function(
+        self, suffix: str, result: Any, *arguments: Any, kind: Any = ctypes.CFUNCTYPE
+    ) -> Any:
+        name = f"{self._bundle.manifest['name']}_{suffix}"
+        try:
+            return kind(result, *arguments)((name, self._library))
+        except (AttributeError, ValueError):
+            message = f"{self._bundle.path}: its library has no function {name}"
+            raise BundleError(message, remedy="Copy or build the bundle again.") from None
 
     def check(self, status: int) -> None:
         if status:
@@ -168,13 +177,19 @@ class Library(Mapping[str, "Function"]):
     runner: tuple[str, ...] = ()
     emulator: str | None = None
 
-    def __init__(self, location: str | os.PathLike[str], threads: int | None = None) -> None:
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        threads: int | None = None,
+        options: Options | None = None,
+    ) -> None:
         if threads is not None and not (isinstance(threads, Integral) and 0 <= threads < 2**31):
             raise ArgumentError(f"threads must be a positive whole number, not {threads!r}")
         self.bundle = Bundle.open(location)
         self._api = api = _Api(self.bundle)
         self._handle = c_void_p()
-        self._options = _Options(ctypes.sizeof(_Options), int(threads or 0))
+        self._options = options or Options()
+        self._options.size, self._options.threads = ctypes.sizeof(Options), int(threads or 0)
         self._open(self._handle)
         self._close = weakref.finalize(self, api.close, self._handle)
         self._close.atexit = False  # a daemon thread may still be in a call
@@ -234,6 +249,10 @@ class Library(Mapping[str, "Function"]):
         with self._lock:
             self._close()
             self._closed = True
+
+    def sync(self) -> None:
+        """Wait for the work that is enqueued on a GPU, and raise a fault that it found."""
+        self._api.check(self._use(self._api.sync))
 
     def reopen(self) -> None:
         """Start afresh, with no threads and an empty arena."""
@@ -314,6 +333,13 @@ class Function:
         owners: list[object] = []
         return self._resolve(self._borrow("input", inputs, owners), len(inputs))
 
+    def torch_op(self) -> Any:
+        """The function as a PyTorch operator, which torch.compile keeps in its graph."""
+        from tvmpack import torch_op
+
+        entries = self._library.bundle.manifest["entries"]
+        return torch_op.register(importlib.import_module("torch"), self, entries)
+
     def time(self, inputs: Any, seconds: float, *, kernels: bool = False) -> Timings:
         """After one warm-up, call it on a mapping of inputs for about `seconds`."""
         outputs, timings = self(inputs), Timings([], {})
@@ -369,14 +395,17 @@ class Function:
         infos = getattr(self.variants[0], f"{side}s")
         return f'"{infos[position].name}"' if position < len(infos) else str(position)
 
+    def _output_shape(self, signature: Signature, position: int, inputs: bytes) -> Any:
+        shape = signature.outputs[position].shape
+        if str not in map(type, shape):
+            return shape
+        api, sizes = self._library._api, (c_int64 * len(shape))()
+        name, count = signature.name.encode(), len(signature.inputs)
+        api.check(api.output_shape(name, inputs, count, position, sizes))
+        return sizes[:]
+
     def _allocate(self, signature: Signature, position: int, inputs: bytes) -> Any:
-        info = signature.outputs[position]
-        shape: Any = info.shape
-        if str in map(type, shape):
-            api, sizes = self._library._api, (c_int64 * len(shape))()
-            name, count = signature.name.encode(), len(signature.inputs)
-            api.check(api.output_shape(name, inputs, count, position, sizes))
-            shape = sizes[:]
+        info, shape = signature.outputs[position], self._output_shape(signature, position, inputs)
         try:
             return _empty(shape, info.dtype)
         except (MemoryError, ValueError):

@@ -37,14 +37,52 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class MatrixView:
+    """A batch of 16-bit matrices in one of a call's tensors, for a GPU's copy engine.
+
+    Axes are listed from the innermost, whose stride is 1. It fetches one `box` at a time.
+    """
+
+    tensor: int
+    start: Dim
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    box: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One way to run a call on a GPU."""
+
+    function: int
+    blocks: Dim
+    divisions: Dim  # the blocks that share each result
+    # It may be used where all these are 0, and these of the call's tensors start on 16 bytes.
+    zeros: tuple[Dim, ...]
+    aligned: tuple[int, ...]
+    views: tuple[MatrixView, ...] = ()  # with them, only some GPUs have the function
+
+
+@dataclass(frozen=True)
+class VendorCall:
+    """A product or convolution for a GPU vendor's library. The runtime names the sizes."""
+
+    library: str
+    sizes: tuple[Dim, ...]
+    exact: bool = True
+
+
+@dataclass(frozen=True)
 class Call:
     kernel: int
     name: str
     nodes: tuple[str, ...]  # the model's nodes that it computes
     tensors: tuple[Tensor, ...]
     sizes: tuple[Dim, ...]
-    scratch: Dim  # bytes for each thread
+    scratch: Dim  # bytes for each thread of a CPU, or for a whole GPU
     work: Dim  # about the count of arithmetic operations, which decides how many threads pay
+    launches: tuple[Launch, ...] = ()  # on a GPU, the first that may be used is
+    vendor: VendorCall | None = None
 
 
 @dataclass(frozen=True)
@@ -101,12 +139,48 @@ class CpuLevel:
 
 
 @dataclass(frozen=True)
+class DeviceFunction:
+    name: str
+    unit: int
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceImage:
+    """All the device functions for one architecture, in units that were compiled apart."""
+
+    architecture: int
+    is_ptx: bool
+    units: tuple[bytes, ...]  # empty for one that is for another architecture
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    functions: tuple[DeviceFunction, ...]
+    images: tuple[DeviceImage, ...]  # in the order in which the library tries them
+    compiler: str
+    cuda_version: tuple[int, int]
+    cuda_graph: bool
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     entries: tuple[Entry, ...]
     kernels: tuple[Kernel, ...]
     weights: tuple[Weight, ...]
     levels: tuple[CpuLevel, ...]  # the most demanding first
+    device: DeviceCode | None = None
+
+    @property
+    def vendor_libraries(self) -> list[str]:
+        return sorted({c.vendor.library for e in self.entries for c in e.calls if c.vendor})
+
+    def label(self, call: Call) -> str:
+        """How messages name a call."""
+        names = call.nodes[:6] + ("...",) * (len(call.nodes) > 6)
+        return ", ".join(names) or self.kernels[call.kernel].name
 
     def dispatchers(self) -> dict[str, list[Entry]]:
         """The functions that have variants, each with them."""

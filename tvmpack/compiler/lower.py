@@ -5,41 +5,56 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import tvm_ffi
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Step
-from tvmpack.compiler.ir.kernel import anonymise
+from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.kernel import KernelBody, anonymise
 from tvmpack.compiler.ir.nest import Nest
-from tvmpack.compiler.levels import Level
 from tvmpack.compiler.passes.memory import plan_memory
 from tvmpack.dims import Dim, Symbol
 from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, Job
-from tvmpack.program import Call, Entry, Kernel, Program, SymbolSource, Tensor, Weight
+from tvmpack.program import (
+    Call,
+    CpuLevel,
+    Entry,
+    Kernel,
+    Program,
+    SymbolSource,
+    Tensor,
+    VendorCall,
+    Weight,
+)
 
 # A step of a loop that waits for memory takes about as long as this many multiply-adds of a tile.
 MEMORY_STEP_COST = 4
 
 
+class GpuBody(NamedTuple):
+    kernel: KernelBody
+    callers: frozenset[int]  # the positions of the tensors that the caller owns
+    exact: bool
+
+
 class ProgramBuilder:
-    def __init__(self, job: Job, levels: Sequence[Level]) -> None:
+    def __init__(self, job: Job, levels: Sequence[CpuLevel]) -> None:
         self._job, self._levels = job, levels
         self._entries: list[Entry] = []
         self._kernels: list[Kernel] = []
         self._kernel_numbers: dict[Hashable, int] = {}
         self._weights: dict[Hashable, tuple[int, Weight]] = {}
-        # For each kernel, its `KernelBody`, or the TIR of a foreign one.
+        # For each kernel, its `KernelBody` or `GpuBody`, or the TIR of a foreign one.
         self.bodies: list[Any] = []
 
     def program(self) -> Program:
         weights = tuple(weight for _, weight in self._weights.values())
-        levels = tuple(level.needs for level in self._levels)
+        levels = tuple(self._levels)
         return Program(self._job.name, tuple(self._entries), tuple(self._kernels), weights, levels)
 
     def add_entry(self, spec: EntrySpec, graph: Graph) -> None:
@@ -60,7 +75,9 @@ class ProgramBuilder:
                 tensors[buffer] = self._weight(buffer)
             return tensors[buffer]
 
-        calls = [self._call(step, position, place) for position, step in enumerate(graph.steps)]
+        calls = [
+            self._call(spec, step, position, place) for position, step in enumerate(graph.steps)
+        ]
         sources = _symbol_sources(spec, graph)
         self._entries.append(
             Entry(
@@ -76,19 +93,35 @@ class ProgramBuilder:
             )
         )
 
-    def _call(self, step: Step, position: int, place: Callable[[Buffer], Tensor]) -> Call:
+    def _call(
+        self, spec: EntrySpec, step: Step, position: int, place: Callable[[Buffer], Tensor]
+    ) -> Call:
         symbols: list[Symbol] = []
         work: Dim = 0
-        if isinstance(step, Foreign):
-            key, body, reads = tvm_ffi.StructuralKey(step.function), step.function, step.reads
-        else:
+        body: Any
+        vendor, exact = None, spec.precision == "exact"
+        if isinstance(step, Stage):
             body, reads, symbols = anonymise(step.nest)
+            if self._job.gpu:
+                homes = [place(buffer).home for buffer in (*reads, step.out)]
+                callers = frozenset(
+                    i for i, home in enumerate(homes) if home in ("input", "output")
+                )
+                body = GpuBody(body, callers, exact)
             key, work = body, _work(step.nest)
+        elif isinstance(step.function, VendorCall):
+            vendor, reads = replace(step.function, exact=exact), step.reads
+            key = body = (vendor, *(buffer.dtype for buffer in (*reads, *step.writes)))
+        else:
+            import tvm_ffi
+
+            key, body, reads = tvm_ffi.StructuralKey(step.function), step.function, step.reads
         buffers = [*reads, *step.writes]
         number = self._kernel_numbers.setdefault(key, len(self._kernels))
         if number == len(self._kernels):
             name, dtypes = f"{_label(step)}_{number}", tuple(buffer.dtype for buffer in buffers)
-            foreign = isinstance(step, Foreign)
+            name = f"{vendor.library}_{name}" if vendor else name
+            foreign = isinstance(step, Foreign) and not vendor
             self._kernels.append(Kernel(name, dtypes, len(step.writes), len(symbols), foreign))
             self.bodies.append(body)
         return Call(
@@ -99,6 +132,7 @@ class ProgramBuilder:
             sizes=tuple(symbol.dim for symbol in symbols),
             scratch=0,  # known once the kernel is scheduled
             work=work,
+            vendor=vendor,
         )
 
     def _weight(self, buffer: Buffer) -> Tensor:

@@ -9,10 +9,12 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import CompileError, InternalError, TvmpackError
+from tvmpack.job import PythonSource
 
 
 def serve(descriptor: int) -> None:
@@ -37,7 +39,8 @@ def serve(descriptor: int) -> None:
             send("step", step)
 
         try:
-            _import_tvm_ffi_without_torch()
+            if _needs_tvm(task, args):
+                _import_tvm_without_torch()
             # After TVM's own handler, so that --debug shows both stacks of a crash.
             faulthandler.enable()
             from tvmpack.compiler import tasks
@@ -50,8 +53,14 @@ def serve(descriptor: int) -> None:
             send("error", _explained(error, steps[-1]))
 
 
-def _import_tvm_ffi_without_torch() -> None:
-    """It would import PyTorch wherever that is installed, which takes seconds."""
+def _needs_tvm(task: str, args: Sequence[Any]) -> bool:
+    if task not in ("compile_job", "check_job") or not args[0].gpu:
+        return True
+    return any(isinstance(entry.source, PythonSource) for entry in args[0].entries)
+
+
+def _import_tvm_without_torch() -> None:
+    """Its FFI would import PyTorch wherever that is installed, which takes seconds."""
     modules: dict[str, Any] = sys.modules
     modules["torch"] = None
     try:

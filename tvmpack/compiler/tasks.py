@@ -3,42 +3,78 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tvm.target import Target, list_tags
-
-from tvmpack.compiler.codegen import compile_kernels
 from tvmpack.compiler.frontends import import_entry
-from tvmpack.compiler.levels import cpu_levels
+from tvmpack.compiler.ir.graph import Foreign, Graph
 from tvmpack.compiler.lower import ProgramBuilder
-from tvmpack.compiler.passes import optimise
-from tvmpack.errors import InputError, suggest
-from tvmpack.job import EntrySpec, Job
+from tvmpack.errors import CompileError, InputError, suggest
+from tvmpack.job import EntrySpec, GpuTarget, Job
 from tvmpack.program import Program
 
 Report = Callable[[str], None]
 
+# Each task imports its own back end: TVM takes a second or two, and ONNX for a GPU needs none.
+
 
 def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Path]]:
     """The program, and its kernels' object files in `work`."""
+    if job.gpu:
+        return _compile_for_gpu(job, job.gpu, report), []
+    from tvmpack.compiler.codegen import compile_kernels
+    from tvmpack.compiler.levels import cpu_levels
+    from tvmpack.compiler.passes import optimise
+
     levels = cpu_levels(job.target)
-    builder = ProgramBuilder(job, levels)
-    for spec in job.entries:
-        report(f"importing {spec.name}")
-        graph = import_entry(spec)
+    builder = ProgramBuilder(job, [level.needs for level in levels])
+    for spec, graph in _graphs(job, report):
         report(f"optimising {spec.name}")
         optimise(graph, job.opt_level)
         builder.add_entry(spec, graph)
     return compile_kernels(builder.program(), builder.bodies, levels, work, report)
 
 
+def _compile_for_gpu(job: Job, gpu: GpuTarget, report: Report) -> Program:
+    from tvmpack.compiler.cuda import compile_kernels
+    from tvmpack.compiler.cuda.compilers import find_compiler
+    from tvmpack.compiler.passes.gpu import optimise_for_gpu
+
+    compiler, builder = find_compiler(gpu), ProgramBuilder(job, [])
+    for spec, graph in _graphs(job, report):
+        report(f"optimising {spec.name}")
+        optimise_for_gpu(graph, job.opt_level, gpu.libraries)
+        builder.add_entry(spec, graph)
+    return compile_kernels(builder.program(), builder.bodies, gpu, compiler, report)
+
+
 def check_job(job: Job, report: Report) -> None:
-    cpu_levels(job.target)
+    if job.gpu:
+        from tvmpack.compiler.cuda.compilers import find_compiler
+
+        find_compiler(job.gpu)
+    else:
+        from tvmpack.compiler.levels import cpu_levels
+
+        cpu_levels(job.target)
+    for _ in _graphs(job, report):
+        pass
+
+
+def _graphs(job: Job, report: Report) -> Iterator[tuple[EntrySpec, Graph]]:
     for spec in job.entries:
         report(f"importing {spec.name}")
-        import_entry(spec)
+        graph = import_entry(spec)
+        graph.remove_dead_steps()
+        foreign = [o.name for s in graph.steps if isinstance(s, Foreign) for o in s.origins]
+        if job.gpu and foreign:
+            raise CompileError(
+                f'"{spec.name}" has TIR that cannot be scheduled for a GPU: {", ".join(foreign)}',
+                where=spec.places.get("source", ""),
+                remedy="Write it as te.compute does, each element from earlier tensors alone.",
+            )
+        yield spec, graph
 
 
 def run_unoptimised(spec: EntrySpec, cases: Any, report: Report) -> Any:
@@ -50,6 +86,8 @@ def run_unoptimised(spec: EntrySpec, cases: Any, report: Report) -> Any:
 
 
 def target_of_tag(tag: str, where: str, report: Report) -> dict[str, Any]:
+    from tvm.target import Target, list_tags
+
     tags = list_tags()
     if tag not in tags:
         remedy = suggest(tag, map(str, tags), "tags")

@@ -10,12 +10,19 @@ from tvmpack import dims
 from tvmpack.dims import Atom, Dim, Extreme, Symbol
 from tvmpack.dtypes import DTYPES
 
+_ESCAPES = [
+    chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
+
 
 def string(text: str) -> str:
+    return byte_string(text.encode(errors="replace"))
+
+
+def byte_string(content: bytes) -> str:
     """A string literal. Octal escapes have a fixed length, and `?` could start a trigraph."""
-    plain = [32 <= byte < 127 and byte not in b'"\\?' for byte in range(256)]
-    encoded = text.encode(errors="replace")
-    return '"' + "".join(chr(b) if plain[b] else f"\\{b:03o}" for b in encoded) + '"'
+    return '"' + "".join(map(_ESCAPES.__getitem__, content)) + '"'
 
 
 def comment(text: str) -> str:

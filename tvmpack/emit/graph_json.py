@@ -21,6 +21,8 @@ def node_key(call: Call) -> Call:
 
 def classic_functions(program: Program) -> dict[Call, str]:
     """The exported function for each distinct node of the static entries."""
+    if program.device:
+        return {}
     calls = [call for entry in program.entries if not entry.symbols for call in entry.calls]
     keys = list(dict.fromkeys(map(node_key, calls)))
     names = (f"{program.name}_node_{program.kernels[key.kernel].name}" for key in keys)

@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tvmpack import dims
+from tvmpack import dims, shape_rules
 from tvmpack.bundle import FORMAT_VERSION
 from tvmpack.job import Job
-from tvmpack.program import Entry, Program, Tensor
+from tvmpack.program import DeviceCode, Entry, Program, Tensor
 from tvmpack.toolchain.audit import Needs
 
 
@@ -29,7 +29,7 @@ def manifest_text(job: Job, program: Program, folder: Path, compiler: str, needs
         "params": job.files.params,
         "target": {
             "name": job.target_name,
-            "kind": "llvm",
+            "kind": "cuda" if job.gpu else "llvm",
             "triple": str(job.target.triple),
             "opt_level": job.opt_level,
         },
@@ -40,14 +40,16 @@ def manifest_text(job: Job, program: Program, folder: Path, compiler: str, needs
             "glibc": needs.glibc,
             "macos": needs.macos,
             "cpus": [{"cpu": lv.cpu, "features": list(lv.features)} for lv in program.levels],
+            "gpu": program.device and _gpu_needs(program, program.device),
         },
         "entries": {e.name: _entry(program, e, graphs[e.name]) for e in program.entries},
         "kernels": len(program.kernels),
         "weights": len(program.weights),
         "tools": {
-            "tvmpack": metadata.version("tvmpack"),
-            "tvm": metadata.version("apache-tvm"),
+            "tvmpack": _version("tvmpack"),
+            "tvm": _version("apache-tvm"),
             "compiler": compiler,
+            "gpu_compiler": program.device and _gpu_compiler(program.device),
         },
         "files": {name: _identity(folder / name) for name in written},
     }
@@ -62,7 +64,40 @@ def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
         "outputs": [_tensor(tensor) for tensor in entry.outputs],
         "dims": {s.name: {"min": s.interval[0], "max": s.interval[1]} for s in entry.symbols},
         "calls": [program.kernels[call.kernel].name for call in entry.calls],
+        "shape_rules": shape_rules.describe(entry),
+        "cuda_graph": program.device and _graph_use(program.device, entry),
     }
+
+
+def _version(package: str) -> str | None:
+    """None for one that is not installed, as tvmpack is when it runs from a checkout."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _gpu_compiler(device: DeviceCode) -> str:
+    return "{} {}.{}".format(device.compiler, *device.cuda_version)
+
+
+def _gpu_needs(program: Program, device: DeviceCode) -> dict[str, Any]:
+    return {
+        "driver_cuda": "{}.{}".format(*max((device.cuda_version[0], 0), (11, 4))),
+        "archs": sorted(f"sm_{image.architecture}" for image in device.images if not image.is_ptx),
+        "ptx": next(f"compute_{image.architecture}" for image in device.images if image.is_ptx),
+        "libraries": program.vendor_libraries,
+    }
+
+
+def _graph_use(device: DeviceCode, entry: Entry) -> dict[str, Any]:
+    """As the runtime decides it."""
+    reason = None
+    if len(entry.calls) < 2 and not any(call.vendor for call in entry.calls):
+        reason = "a single kernel starts sooner by itself"
+    elif not device.cuda_graph:
+        reason = 'the recipe has no "cuda_graph: true"; an option at open can still turn it on'
+    return {"replayed": reason is None, "reason": reason}
 
 
 def _tensor(tensor: Tensor) -> dict[str, Any]:

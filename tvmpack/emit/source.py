@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from tvmpack import dims
 from tvmpack.dims import Dim, Symbol
 from tvmpack.dtypes import DTYPES, itemsize
-from tvmpack.emit import c_text, graph_json, header
+from tvmpack.emit import c_text, gpu_source, graph_json, header
 from tvmpack.emit.params import ParamsLayout
 from tvmpack.program import Call, Entry, Kernel, Program, Tensor, kernel_symbol
 
 HEADER_NAME = "api.h"
 _API = (
-    "open", "open_memory", "close", "error", "run", "sync", "signature", "resolve",
-    "output_shape", "threads", "arena_size", "set_trace",
+    "open", "open_memory", "close", "error", "run", "enqueue", "sync", "signature",
+    "resolve", "output_shape", "threads", "arena_size", "set_trace",
 )  # fmt: skip
 
 
@@ -27,7 +28,7 @@ def exported_symbols(program: Program, *, static: bool = False) -> list[str]:
         *api,
         *(f"__tvm_ffi_{name}" for name in _callable_names(program)),
         *graph_json.classic_functions(program).values(),
-        "__TVMAPISetLastError",
+        f"{program.name}_python_call" if program.device else "__TVMAPISetLastError",
     ]
 
 
@@ -40,9 +41,10 @@ def source_text(
 ) -> str:
     """A static library has no adapters for other loaders: their names would clash in a program."""
     writer = _Writer(program, params)
+    kernels = [writer.kernel(number, kernel) for number, kernel in enumerate(program.kernels)]
     sections = [
         writer.preamble(static),
-        *(writer.kernel(number, kernel) for number, kernel in enumerate(program.kernels)),
+        *([gpu_source.tables(program, program.device)] if program.device else kernels),
         *(writer.entry(entry) for entry in program.entries),
         writer.library(params_file),
         writer.typed_functions(),
@@ -55,6 +57,7 @@ def source_text(
 class _Writer:
     def __init__(self, program: Program, params: ParamsLayout) -> None:
         self.program, self.params = program, params
+        self._nodes = itertools.count()
 
     def preamble(self, static: bool) -> Iterator[str]:
         entries = self.program.entries
@@ -70,6 +73,9 @@ class _Writer:
         yield f"#define TP_API(suffix) {self.program.name}_##suffix"
         yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
         yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"
+        yield f"#define TP_GPU {int(bool(self.program.device))}"
+        if self.program.device:
+            yield from gpu_source.macros(self.program)
         if static:
             yield "#define TP_STATIC 1"
         yield f'#include "{HEADER_NAME}"\n#include "runtime.h"'
@@ -134,8 +140,9 @@ class _Writer:
             return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
 
         kernel = self.program.kernels[call.kernel]
-        names = call.nodes[:6] + ("...",) * (len(call.nodes) > 6)
-        start = f"run, {c_text.string(', '.join(names) or kernel.name)},\n        "
+        if self.program.device:
+            return gpu_source.launch(call, next(self._nodes), pointers, symbols)
+        start = f"run, {c_text.string(self.program.label(call))},\n        "
         start += f"tp_kernel{call.kernel}[run->level]"
         if not kernel.foreign:
             work = c_text.size(call.work, symbols)

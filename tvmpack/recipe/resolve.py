@@ -15,6 +15,7 @@ from tvmpack.job import (
     CpuTarget,
     EntrySpec,
     Files,
+    GpuTarget,
     HubSource,
     Job,
     OnnxSource,
@@ -24,7 +25,8 @@ from tvmpack.job import (
 )
 from tvmpack.recipe import schema
 from tvmpack.recipe.document import Document, Key, located
-from tvmpack.recipe.targets import parse_target
+from tvmpack.recipe.gpu_targets import parse_gpu_target
+from tvmpack.recipe.targets import parse_target, read_options
 from tvmpack.recipe.toolchains import Definition
 from tvmpack.recipe.variables import expand
 from tvmpack.toolchain import bundled
@@ -84,7 +86,7 @@ def _with_variables(document: Document, only: Sequence[str]) -> Any:
                 targets[name] = expand(document, ("targets", name), settings)
             elif isinstance(settings, dict):
                 # Its keys are still checked, but a choice that waits for a variable cannot be.
-                choices = ("opt_level", "precision", "library")
+                choices = ("opt_level", "precision", "library", "cuda_graph")
                 waiting = [k for k in choices if "${" in str(settings.get(k))]
                 targets[name] = {k: v for k, v in settings.items() if k not in waiting}
     return data
@@ -119,7 +121,7 @@ class _Resolver:
         definition = None
         if settings.toolchain:
             definition = Definition.named(self.document, (*key, "toolchain"), settings.toolchain)
-        target = self._target(key, settings, definition)
+        target, gpu = self._target(key, settings, definition)
         toolchain = definition.toolchain(target.triple) if definition else Toolchain()
         target = replace(target, glibc=self._glibc(key, settings, definition, target.triple))
         entries = self._entries(settings.precision)
@@ -135,16 +137,30 @@ class _Resolver:
             folder=self.folder,
             out=root / target_name,
             static=static,
+            gpu=gpu,
         )
 
-    def _target(self, key: Key, settings: schema.Target, toolchain: Definition | None) -> CpuTarget:
+    def _target(
+        self, key: Key, settings: schema.Target, toolchain: Definition | None
+    ) -> tuple[CpuTarget, GpuTarget | None]:
         board = toolchain.target() if toolchain else None
         if settings.target is None and board is None:
             remedy = "Add it, as in target: llvm -mcpu=native."
             raise self.document.error(key, f'the key "targets.{key[1]}.target" is missing', remedy)
         text = "llvm" if settings.target is None else settings.target
         where = self.document.where((*key, "target"))
-        return parse_target(text, settings.target_host, settings.cpus, where, board)
+        options = read_options(text, where)
+        is_gpu = options["kind"] == "cuda"
+        for name in ("cpus",) if is_gpu else ("archs", "cuda_graph"):
+            if getattr(settings, name):
+                message = f'"{name}" means nothing for a target of the kind {options["kind"]}'
+                raise self.document.error((*key, name), message, "Remove it.")
+        if not is_gpu:
+            return parse_target(options, settings.target_host, settings.cpus, where, board), None
+        text = settings.target_host or options.get("host") or "llvm"
+        host = parse_target(text, None, (), self.document.where((*key, "target_host")), board)
+        gpu = parse_gpu_target(options, settings.archs, settings.cuda_graph, host.triple, where)
+        return host, gpu
 
     def _glibc(
         self, key: Key, settings: schema.Target, toolchain: Definition | None, triple: Triple

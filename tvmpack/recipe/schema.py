@@ -106,7 +106,7 @@ LibraryKind = Literal["shared", "static"]
 TargetText = Annotated[Any, _json("string", "object")]
 
 # Keys that are kept for features which this release does not have.
-_RESERVED = {"offloads", "offload", "cuda_graph", "tuning"}
+_RESERVED = {"offloads", "offload", "tuning"}
 
 
 class Section(BaseModel):
@@ -165,6 +165,8 @@ class Target(Section):
     cpus: Names = Field(
         default=[], description="Compile for each; the library chooses when it opens."
     )
+    archs: Names = Field(default=[], description="GPUs to compile for, such as [sm_80, sm_90].")
+    cuda_graph: bool = Field(default=False, description="Replay each entry as a CUDA graph.")
     toolchain: str | None = Field(
         default=None, description="A key of toolchains, a preset or a file."
     )
@@ -230,6 +232,8 @@ _PROBLEMS = {
     "model_type": "it must be a mapping of keys to values",
     "dict_type": "it must be a mapping of keys to values",
     "string_type": "it must be text",
+    "bool_parsing": "it must be true or false",
+    "bool_type": "it must be true or false",
     "list_type": "it must be a list",
     "too_short": "it must not be empty",
 }

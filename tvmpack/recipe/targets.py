@@ -16,15 +16,18 @@ from tvmpack.triple import Triple
 _USED = ("mtriple", "mcpu", "mattr", *machine_options.NAMES)
 # Hints for TVM's own schedules and for compilers, which change nothing here.
 _IGNORED = ("kind", "keys", "device", "model", "num-cores", "tag", "host", "opt-level", "mtune")
-_GPU_KINDS = ("cuda", "opencl", "vulkan", "metal", "rocm", "nvptx", "webgpu")
+_OTHER_KINDS = ("opencl", "vulkan", "metal", "rocm", "nvptx", "webgpu")
 
 
 def parse_target(
     target: Any, host: Any, cpus: Sequence[str], where: str, board: CpuTarget | None = None
 ) -> CpuTarget:
     """`board` is the toolchain's target. It gives the triple, and the CPU if none is named."""
-    options = _options(target, where)
-    host_options = _options(host or options.get("host") or "llvm", where)
+    options = read_options(target, where)
+    host_options = read_options(host or options.get("host") or "llvm", where)
+    if "cuda" in (options["kind"], host_options["kind"]):
+        remedy = 'Put it in "target", with an llvm target or none in "target_host".'
+        raise InputError("cuda cannot be a host", where=where, remedy=remedy)
     named = [_triple(o["mtriple"], where) for o in (options, host_options) if "mtriple" in o]
     if len(set(named)) > 1:
         names = " and ".join(map(str, named))
@@ -75,7 +78,8 @@ def _triple(text: Any, where: str) -> Triple:
         ) from None
 
 
-def _options(target: Any, where: str) -> dict[str, Any]:
+def read_options(target: Any, where: str) -> dict[str, Any]:
+    """A target as a mapping that has its "kind". Only those of llvm are checked here."""
     if isinstance(target, str):
         try:
             target = json.loads(target) if target.lstrip().startswith("{") else _from_string(target)
@@ -90,9 +94,11 @@ def _options(target: Any, where: str) -> dict[str, Any]:
         from tvmpack import worker
 
         tagged = worker.call("target_of_tag", kind, where)
-        return _options({**tagged, **target, "kind": tagged["kind"]}, where)
-    if kind in _GPU_KINDS:
-        remedy = "This release builds for CPUs: use llvm, or leave this target out with --only."
+        return read_options({**tagged, **target, "kind": tagged["kind"]}, where)
+    if kind == "cuda":
+        return {**target, "kind": kind}
+    if kind in _OTHER_KINDS:
+        remedy = "Use llvm or cuda, or leave this target out with --only."
         raise InputError(f'the target kind "{kind}" is not supported', where=where, remedy=remedy)
     if kind != "llvm":
         remedy = 'A target starts with its kind, as in "llvm -mcpu=native".'
@@ -103,7 +109,7 @@ def _options(target: Any, where: str) -> dict[str, Any]:
             raise InputError(
                 f'the target option "{name}" is not supported', where=where, remedy=remedy
             )
-    return dict(target)
+    return {**target, "kind": kind}
 
 
 def _from_string(text: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tvmpack import load
 from tvmpack.bundle import Bundle
 from tvmpack.loader import Library
 from tvmpack.triple import Triple
@@ -28,7 +29,7 @@ def open_library(
     bundle = Bundle.open(location)
     has_runner = runner or (job and job.toolchain.runner)
     if not has_runner and not bundle.is_static and bundle.triple == Triple.host():
-        return Library(bundle, threads)
+        return load(bundle, threads)
     from tvmpack.runners.remote import RemoteLibrary
 
     return RemoteLibrary(bundle, threads, runner, job)

@@ -1,6 +1,11 @@
 /* The exported functions. The generated header documents them. */
 
-static int tp_finish_open(int status, tp_model **model) {
+/* `status` is that of getting the params. */
+static int tp_finish_open(int status, tp_params *params, tp_model **model) {
+    if (status)
+        tp_release_params(params);
+    else
+        status = tp_use_params(*model, params);
     if (status) {
         tp_close(*model);
         *model = NULL;
@@ -10,13 +15,17 @@ static int tp_finish_open(int status, tp_model **model) {
 
 TP_EXPORT int TP_API(open)(const char *params_path, const tp_options *options, tp_model **model) {
     TP_TRY(tp_create(options, model));
-    return tp_finish_open(tp_params_from_file(params_path, &(*model)->params), model);
+    tp_params *params = NULL;
+    int status = tp_params_from_file(params_path, &params);
+    return tp_finish_open(status, params, model);
 }
 
-TP_EXPORT int TP_API(open_memory)(const void *params, size_t size, const tp_options *options,
+TP_EXPORT int TP_API(open_memory)(const void *bytes, size_t size, const tp_options *options,
                                   tp_model **model) {
     TP_TRY(tp_create(options, model));
-    return tp_finish_open(tp_params_from_memory(params, size, &(*model)->params), model);
+    tp_params *params = NULL;
+    int status = tp_params_from_memory(bytes, size, &params);
+    return tp_finish_open(status, params, model);
 }
 
 TP_EXPORT void TP_API(close)(tp_model *model) { tp_close(model); }
@@ -28,9 +37,12 @@ TP_EXPORT int TP_API(run)(tp_model *model, const char *entry, DLTensor *const *t
     return tp_call(model, entry, tensors, count);
 }
 
-TP_EXPORT int TP_API(sync)(tp_model *model) {
-    return model ? 0 : tp_fail(TVMPACK_BAD_ARGUMENT, "the handle is NULL");
+TP_EXPORT int TP_API(enqueue)(tp_model *model, const char *entry, DLTensor *const *tensors,
+                              int32_t count, void *stream) {
+    return tp_enqueue(model, entry, tensors, count, stream);
 }
+
+TP_EXPORT int TP_API(sync)(tp_model *model) { return tp_sync(model); }
 
 TP_EXPORT const tvmpack_signature *TP_API(signature)(int32_t index) {
     bool exists = index >= 0 && index < tp_library.entry_count;

@@ -64,14 +64,23 @@ static int tp_mismatch(const tp_binding *binding, int32_t position, const DLTens
     return tp_bad_argument(binding, position, out.text);
 }
 
+static bool tp_on_host(DLDevice device) {
+    return device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
+}
+
 static int tp_check_kind(const tp_binding *binding, int32_t position, const DLTensor *tensor) {
     const tvmpack_tensor_info *info = &binding->entry->signature.tensors[position];
     if (!tensor)
         return tp_bad_argument(binding, position, "is NULL, or not a tensor");
     if (tensor->ndim < 0 || tensor->ndim > 64 || (tensor->ndim && !tensor->shape))
         return tp_bad_argument(binding, position, "has no valid shape");
-    if (tensor->device.device_type != kDLCPU && tensor->device.device_type != kDLCUDAHost)
+#if TP_GPU
+    if (!tp_on_host(tensor->device) && !tp_is_device_memory(tensor->device))
+        return tp_bad_argument(binding, position, "is on another kind of device than the library's");
+#else
+    if (!tp_on_host(tensor->device))
         return tp_bad_argument(binding, position, "is not in the CPU's memory (kDLCPU)");
+#endif
     bool same_type = tensor->dtype.code == info->dtype.code &&
                      tensor->dtype.bits == info->dtype.bits && tensor->dtype.lanes == 1;
     if (!same_type || tensor->ndim != info->ndim)
@@ -221,4 +230,30 @@ static int tp_bind(tp_binding *binding, const char *name, DLTensor *const *tenso
         if (!strcmp(tp_library.entries[i].signature.name, name))
             return tp_bind_entry(binding, &tp_library.entries[i], tensors, count, with_outputs);
     return tp_choose_variant(binding, name, tensors, count, with_outputs);
+}
+
+/* The same for a call, whose outputs must fit too. */
+static int tp_bind_call(tp_binding *binding, const char *name, DLTensor *const *tensors,
+                        int32_t count) {
+    TP_TRY(tp_bind(binding, name, tensors, count, true));
+    int32_t inputs = binding->entry->signature.input_count;
+    for (int32_t i = inputs; i < count; i++)
+        TP_TRY(tp_check_kind(binding, i, tensors[i]));
+    return tp_check_shapes(binding, tensors, inputs, count);
+}
+
+/* Those that the caller's version of the struct lacks are 0. It also clears `*model`. */
+static int tp_read_options(const tp_options *given, tp_model **model, tp_options *options) {
+    *options = (tp_options){0};
+    if (!model)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "the place for the handle is NULL");
+    *model = NULL;
+    if (given && given->size < sizeof given->size)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "options.size must be set to sizeof options");
+    if (given)
+        memcpy(options, given, given->size < sizeof *options ? given->size : sizeof *options);
+    if (options->threads < 0 || options->threads > TP_MAX_THREADS)
+        return tp_fail(TVMPACK_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", TP_MAX_THREADS,
+                       (int)options->threads);
+    return 0;
 }

@@ -1,32 +1,60 @@
-/* Adapters for loaders that never call open: tvm_ffi, and the graph executor of TVM 0.19 and
- * earlier. They share one handle, which the first call creates. */
+/* For loaders that never call open: the handles that they share, one for each device, which the
+ * first call creates; and the adapter for tvm_ffi. */
 
-enum { TP_CLASSIC_NDARRAY = 13, TP_FFI_TENSOR_OBJECT = 70 };
+enum { TP_FFI_TENSOR_OBJECT = 70 };
 #define TP_FFI_OBJECT_HEADER 24
 
-typedef union {
-    void *pointer;
-    int64_t integer;
-} tp_classic_value;
-
-static tp_model *tp_implicit_model;
+static tp_model *tp_implicit_models[TP_MAX_DEVICES];
 static bool tp_stays_loaded;
 
 /* The classic executor hands each kernel its weights, so it needs no params here. */
-static int tp_implicit_open(bool with_params) {
+static int tp_implicit_open(int32_t device, bool with_params) {
+    if (device < 0 || device >= TP_MAX_DEVICES)
+        return tp_fail(TVMPACK_BAD_DEVICE, "there is no GPU %d", (int)device);
+    tp_model **model = &tp_implicit_models[device];
+    tp_options options = {.size = sizeof options, .device = device};
     tp_lock(&tp_implicit_lock);
     tp_stays_loaded = tp_stays_loaded || tp_stay_loaded_for_threads();
-    int status = tp_implicit_model ? 0 : tp_create(NULL, &tp_implicit_model);
-    if (!status && with_params && !tp_implicit_model->params) {
+    int status = *model ? 0 : tp_create(&options, model);
+    if (!status && with_params && !tp_has_params(*model)) {
         tp_params *params = NULL;
         if ((status = tp_params_from_file(NULL, &params)))
             tp_release_params(params);
         else
-            tp_implicit_model->params = params;
+            status = tp_use_params(*model, params);
     }
     tp_unlock(&tp_implicit_lock);
     return status;
 }
+
+/* Looked up late, so that the library does not need tvm_ffi where nobody uses it. */
+static tp_function tp_ffi_function(const char *name) {
+    void *ffi = tp_shared_library_open(TP_LIBRARY_FILE("tvm_ffi"), true);
+    tp_function found = tp_shared_library_find(ffi, name);
+    tp_shared_library_close(ffi);
+    return found;
+}
+
+#if TP_GPU
+/* That of the first tensor which is on one, and the stream that tvm_ffi has for it. */
+static int32_t tp_ffi_device(DLTensor *const *tensors, void **stream) {
+    typedef void *(*tp_get_stream)(int32_t device_type, int32_t device);
+    static _Atomic(tp_get_stream) get_stream;
+    int32_t device = 0;
+    for (int32_t i = TP_MAX_TENSORS - 1; i >= 0; i--)
+        if (tensors[i] && tp_is_device_memory(tensors[i]->device))
+            device = tensors[i]->device.device_id;
+    if (!get_stream)
+        get_stream = (tp_get_stream)tp_ffi_function("TVMFFIEnvGetStream");
+    tp_get_stream found = get_stream;
+    *stream = found ? found(kDLCUDA, device) : NULL;
+    return device;
+}
+#else
+static int32_t tp_ffi_device(TP_OPTIONAL DLTensor *const *tensors, TP_OPTIONAL void **stream) {
+    return 0;
+}
+#endif
 
 __attribute__((destructor)) static void tp_unload(void) {
     if (tp_stays_loaded)
@@ -34,8 +62,10 @@ __attribute__((destructor)) static void tp_unload(void) {
     tp_lock(&tp_implicit_lock);
     /* At exit another thread may still be in a call; its memory must then stay. */
     if (!tp_implicit_calls) {
-        tp_close(tp_implicit_model);
-        tp_implicit_model = NULL;
+        for (int i = 0; i < TP_MAX_DEVICES; i++) {
+            tp_close(tp_implicit_models[i]);
+            tp_implicit_models[i] = NULL;
+        }
         free(tp_library_folder);
         tp_library_folder = NULL;
         tp_drop_error_key();
@@ -52,8 +82,10 @@ static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
         else if (args[i].type == TP_FFI_TENSOR_OBJECT)
             tensors[i] = (DLTensor *)((char *)args[i].value.pointer + TP_FFI_OBJECT_HEADER);
     }
-    TP_TRY(tp_implicit_open(true));
-    return tp_call(tp_implicit_model, name, tensors, count);
+    void *stream = NULL;
+    int32_t device = tp_ffi_device(tensors, &stream);
+    TP_TRY(tp_implicit_open(device, true));
+    return tp_enqueue(tp_implicit_models[device], name, tensors, count, stream);
 }
 
 static int tp_ffi_call(const char *name, const void *args, int32_t count) {
@@ -62,49 +94,9 @@ static int tp_ffi_call(const char *name, const void *args, int32_t count) {
     tp_implicit_calls--;
     if (!status)
         return 0;
-    /* Looked up late, so that the library does not need tvm_ffi where nobody uses it. */
     typedef void (*tp_set_error)(const char *kind, const char *message);
-    void *ffi = tp_shared_library_open(TP_LIBRARY_FILE("tvm_ffi"), true);
-    tp_set_error set_error =
-        (tp_set_error)tp_shared_library_find(ffi, "TVMFFIErrorSetRaisedFromCStr");
+    tp_set_error set_error = (tp_set_error)tp_ffi_function("TVMFFIErrorSetRaisedFromCStr");
     if (set_error)
         set_error(status == TVMPACK_BAD_ARGUMENT ? "ValueError" : "RuntimeError", tp_error());
-    tp_shared_library_close(ffi);
-    return -1;
-}
-
-/* The classic loader fills this in. */
-TP_EXPORT TP_MERGED void (*__TVMAPISetLastError)(const char *) = NULL;
-
-static int tp_classic_run(const tp_node *node, const tp_classic_value *args, const int *codes,
-                          int count) {
-    if (count != node->count)
-        return tp_fail(TVMPACK_BAD_ARGUMENT, "%s takes %d tensors, but got %d", node->name,
-                       (int)node->count, count);
-    TP_TRY(tp_implicit_open(false));
-    tp_run run = {.model = tp_implicit_model, .entry = node->name};
-    for (int i = 0; i < count; i++) {
-        bool is_tensor = codes[i] == TP_DLTENSOR_POINTER || codes[i] == TP_CLASSIC_NDARRAY;
-        const DLTensor *tensor = is_tensor ? args[i].pointer : NULL;
-        tp_extent extent = {.dense = false};
-        if (tensor && tensor->dtype.bits && tensor->device.device_type == kDLCPU)
-            extent = tp_extent_of(tensor);
-        if (!extent.dense || extent.bytes != node->bytes[i] || (extent.bytes && !tensor->data))
-            return tp_fail(TVMPACK_BAD_ARGUMENT,
-                           "%s: argument %d must be a dense CPU tensor of %" PRId64 " bytes",
-                           node->name, i, node->bytes[i]);
-        run.io[i] = extent.data;
-    }
-    return tp_execute(&run, node->run, NULL, 0, node->scratch);
-}
-
-static int tp_classic_call(const tp_node *node, const void *args, const int *codes, int count) {
-    tp_implicit_calls++;
-    int status = tp_classic_run(node, args, codes, count);
-    tp_implicit_calls--;
-    if (!status)
-        return 0;
-    if (__TVMAPISetLastError)
-        __TVMAPISetLastError(tp_error());
     return -1;
 }

@@ -62,17 +62,8 @@ static void tp_close(tp_model *model) {
 
 /* A handle that has no params yet. */
 static int tp_create(const tp_options *given, tp_model **out) {
-    if (!out)
-        return tp_fail(TVMPACK_BAD_ARGUMENT, "the place for the handle is NULL");
-    *out = NULL;
-    tp_options options = {0};
-    if (given && given->size < sizeof given->size)
-        return tp_fail(TVMPACK_BAD_ARGUMENT, "options.size must be set to sizeof options");
-    if (given)
-        memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
-    if (options.threads < 0 || options.threads > TP_MAX_THREADS)
-        return tp_fail(TVMPACK_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", TP_MAX_THREADS,
-                       (int)options.threads);
+    tp_options options;
+    TP_TRY(tp_read_options(given, out, &options));
     int32_t level;
     TP_TRY(tp_choose_level(&level));
     tp_model *model = *out = calloc(1, sizeof *model);
@@ -85,6 +76,14 @@ static int tp_create(const tp_options *given, tp_model **out) {
     model->threads = model->threads_chosen ? options.threads : tp_default_threads();
     return 0;
 }
+
+/* Takes `params` over. */
+static int tp_use_params(tp_model *model, tp_params *params) {
+    model->params = params;
+    return 0;
+}
+
+TP_OPTIONAL static bool tp_has_params(const tp_model *model) { return model->params != NULL; }
 
 static int64_t tp_aligned(int64_t size) {
     return (tp_max(size, 0) + TP_ALIGNMENT - 1) / TP_ALIGNMENT * TP_ALIGNMENT;
@@ -174,7 +173,5 @@ static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *cons
     if (!job.fault)
         return 0;
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: %s in %s; check the inputs' values", run->entry,
-                   job.fault == TP_INDEX_FAULT ? "an index is out of range"
-                                               : "an integer is divided by zero",
-                   node);
+                   tp_fault_text(job.fault), node);
 }

@@ -11,18 +11,34 @@
 #include "error.c"
 #include "fork.c"
 
-#include "cpu.c"
 #include "params.c"
-#include "pool.c"
 
 #include "arguments.c"
+#include "tensors.c"
+
+#if TP_GPU
+#include "gpu/model.c"
+
+#include "gpu/call.c"
+
+#include "cuda/cuda.c"
+#else
+#include "cpu.c"
+#include "pool.c"
+
 #include "model.c"
 
 #include "call.c"
+#endif
 
 #include "api.c"
 #ifndef TP_STATIC
 #include "loaders.c"
+#if TP_GPU
+#include "gpu/python.c"
+#else
+#include "classic.c"
+#endif
 #endif
 #if TP_FOREIGN
 #include "foreign.c"

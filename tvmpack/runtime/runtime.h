@@ -5,6 +5,7 @@
  *   TP_API(name)    the exported name of an API function
  *   TP_MAX_TENSORS, TP_MAX_AXES, TP_MAX_SYMBOLS, TP_MAX_SLOTS    the most that any entry has
  *   TP_FOREIGN      1 if some kernel uses TVM's own calling convention
+ *   TP_GPU          1 if the kernels are for a GPU
  *   TP_STATIC       defined for a static library, which has no file of its own and no adapters
  */
 #ifndef TP_RUNTIME_H
@@ -35,6 +36,10 @@ typedef TP_API(options) tp_options;
 
 enum tp_fault { TP_INDEX_FAULT = 1, TP_DIVISION_FAULT = 2 };
 
+static const char *tp_fault_text(int fault) {
+    return fault == TP_INDEX_FAULT ? "an index is out of range" : "an integer is divided by zero";
+}
+
 /* Does one of `parts` shares of a kernel's work, and sets `*status` on a fault. */
 typedef void (*tp_kernel)(void *const *tensors, const int64_t *sizes, void *scratch,
                           int32_t *status, int64_t part, int64_t parts);
@@ -54,6 +59,7 @@ typedef struct {
     int32_t calls_done;
     int32_t level; /* which compilation of the kernels this CPU runs */
     const char *weights;
+    char *arena, *scratch; /* on a GPU */
     void *io[TP_MAX_TENSORS];
     char *slots[TP_MAX_SLOTS];
     int64_t d[TP_MAX_SYMBOLS];
@@ -117,11 +123,18 @@ TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
     return b < 1 ? a : a / b - (a % b < 0);
 }
 
+#if TP_GPU
+#include "gpu/gpu.h"
+#else
+#define TP_MAX_DEVICES 1
 TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
                                  void *const *tensors, const int64_t *sizes, int64_t work);
+#endif
 static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
 #ifndef TP_STATIC
 static int tp_ffi_call(const char *name, const void *args, int32_t count);
+#endif
+#if !defined(TP_STATIC) && !TP_GPU
 TP_OPTIONAL static int tp_classic_call(const tp_node *node, const void *args, const int *codes,
                                        int count);
 #endif

@@ -29,7 +29,7 @@ def pack_weights(graph: Graph, use_winograd: bool) -> None:
         operands = ir.find(product.reduction, "load") if product else []
         for load, _, axis in nest.reads():
             if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
-                packed[load] = _along(nest, load, axis)
+                packed[load] = contiguous_along(nest, load, axis)
         stage.expr = ir.replace(stage.expr, packed)
 
 
@@ -55,7 +55,7 @@ def _in_panels(product: Contraction, use_winograd: bool) -> Expr:
     return ir.node("load", buffer.dtype, indices=(buffer.offset(index),), data=buffer)
 
 
-def _along(nest: Nest, load: Expr, inner: dims.Axis) -> Expr:
+def contiguous_along(nest: Nest, load: Expr, inner: dims.Axis) -> Expr:
     """`load` made contiguous along `inner`, where it reads a constant that would not grow."""
     if not is_tabulable(load):
         return load

@@ -33,7 +33,7 @@ static tp_reason tp_explain(int error);
 static double tp_now(void);
 
 /* The cores that this process may use. */
-static int64_t tp_allowed_cores(void);
+TP_OPTIONAL static int64_t tp_allowed_cores(void);
 /* Beyond x86-64: the CPU's features, as the bits of Linux's AT_HWCAP, AT_HWCAP2 and, on RISC-V,
  * of hwprobe's extensions. Those that the system cannot tell are set. */
 TP_OPTIONAL static void tp_capabilities(uint64_t *words);
@@ -44,10 +44,10 @@ static void tp_mutex_init(tp_mutex *mutex);
 static void tp_mutex_destroy(tp_mutex *mutex);
 static void tp_lock(tp_mutex *mutex);
 static void tp_unlock(tp_mutex *mutex);
-static void tp_condition_init(tp_condition *condition);
-static void tp_condition_destroy(tp_condition *condition);
-static void tp_condition_wait(tp_condition *condition, tp_mutex *mutex);
-static void tp_condition_wake_all(tp_condition *condition);
+TP_OPTIONAL static void tp_condition_init(tp_condition *condition);
+TP_OPTIONAL static void tp_condition_destroy(tp_condition *condition);
+TP_OPTIONAL static void tp_condition_wait(tp_condition *condition, tp_mutex *mutex);
+TP_OPTIONAL static void tp_condition_wake_all(tp_condition *condition);
 
 /* It must stay in place while the thread runs. */
 typedef struct {
@@ -56,9 +56,9 @@ typedef struct {
     tp_thread_handle handle;
 } tp_thread;
 #define TP_LEAST_STACK ((size_t)2 << 20)
-static int tp_thread_start(tp_thread *thread);
-static void tp_thread_join(tp_thread *thread);
-static void tp_yield(void);
+TP_OPTIONAL static int tp_thread_start(tp_thread *thread);
+TP_OPTIONAL static void tp_thread_join(tp_thread *thread);
+TP_OPTIONAL static void tp_yield(void);
 static void tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 
 /* A pointer for each thread. If `owns`, it is freed when the thread ends. */
@@ -70,9 +70,9 @@ static bool tp_key_set(tp_key key, void *value);
 /* Both kinds of memory are NULL when there is none. */
 static void *tp_alloc_aligned(size_t alignment, size_t size);
 static void tp_free_aligned(void *memory);
-static void *tp_alloc_pages(size_t size);
-static void tp_free_pages(void *pages, size_t size);
-static void tp_prefer_huge_pages(void *pages, size_t size);
+TP_OPTIONAL static void *tp_alloc_pages(size_t size);
+TP_OPTIONAL static void tp_free_pages(void *pages, size_t size);
+TP_OPTIONAL static void tp_prefer_huge_pages(void *pages, size_t size);
 
 typedef struct {
     tp_file_handle handle;

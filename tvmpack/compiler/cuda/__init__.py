@@ -1,0 +1,133 @@
+"""Schedule a program's kernels for CUDA, and compile them for each architecture."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tvmpack import dims
+from tvmpack.compiler.cuda.compilers import Compiler
+from tvmpack.compiler.lower import GpuBody
+from tvmpack.compiler.schedules import gpu
+from tvmpack.compiler.schedules.gpu.machine import gpu_for
+from tvmpack.dims import Atom, Dim
+from tvmpack.job import GpuTarget
+from tvmpack.program import Call, DeviceCode, DeviceFunction, DeviceImage, Launch, Program
+
+# Fixed, so that the library's bytes do not depend on the number of cores.
+FUNCTIONS_PER_UNIT = 8
+_VENDOR_SCRATCH = {"cublas": 8 << 20, "cudnn": 32 << 20}
+# The runtime knows it as function 0.
+_COPY = DeviceFunction("tp_copy_strided", unit=0, threads=256, shared_bytes=0)
+
+
+class _Unit(NamedTuple):
+    source: str
+    for_hopper: bool
+
+
+def compile_kernels(
+    program: Program,
+    bodies: Sequence[Any],
+    target: GpuTarget,
+    compiler: Compiler,
+    report: Callable[[str], None],
+) -> Program:
+    """The program with its device code, and with each call's launches."""
+    machine = gpu_for(target.architectures)
+    machine = replace(machine, has_hopper=machine.has_hopper and compiler.version >= (12, 1))
+    variants = [
+        gpu.schedule(
+            f"{program.name}_{kernel.name}", body.kernel, machine, body.callers, body.exact
+        )
+        if isinstance(body, GpuBody)
+        else []
+        for kernel, body in zip(program.kernels, bodies, strict=True)
+    ]
+    everywhere = [variant for own in variants for variant in own if not variant.grid.views]
+    on_hopper = [variant for own in variants for variant in own if variant.grid.views]
+    groups = [*(_in_groups(everywhere) or [[]]), *_in_groups(on_hopper)]
+    functions = [_COPY] + [
+        DeviceFunction(variant.name, unit, variant.grid.threads, variant.grid.shared_bytes)
+        for unit, group in enumerate(groups)
+        for variant in group
+    ]
+    numbers = {function.name: number for number, function in enumerate(functions)}
+    units = [_unit(group, first=group is groups[0]) for group in groups]
+    images = _compile(units, target, compiler, report)
+
+    def with_launches(call: Call) -> Call:
+        if call.vendor:
+            return replace(call, scratch=_VENDOR_SCRATCH[call.vendor.library])
+        symbols = bodies[call.kernel].kernel.symbols
+        sizes: dict[Atom, Dim] = dict(zip(symbols, call.sizes, strict=True))
+
+        def at_call(*values: Dim) -> tuple[Dim, ...]:
+            return tuple(dims.substitute(d, sizes) for d in values)
+
+        launches, scratch = [], call.scratch
+        for variant in variants[call.kernel]:
+            grid, number = variant.grid, numbers[variant.name]
+            blocks, divisions, own = at_call(grid.blocks, grid.divisions, grid.scratch_bytes)
+            views = tuple(
+                replace(
+                    v,
+                    start=at_call(v.start)[0],
+                    shape=at_call(*v.shape),
+                    strides=at_call(*v.strides),
+                )
+                for v in grid.views
+            )
+            zeros = at_call(*variant.zeros)
+            launches.append(Launch(number, blocks, divisions, zeros, variant.aligned, views))
+            scratch = dims.maximum(scratch, own)
+        return replace(call, launches=tuple(launches), scratch=scratch)
+
+    entries = (replace(e, calls=tuple(map(with_launches, e.calls))) for e in program.entries)
+    device = DeviceCode(
+        tuple(functions), images, compiler.name, compiler.version, target.cuda_graph
+    )
+    return replace(program, entries=tuple(entries), device=device)
+
+
+def _in_groups(variants: list[gpu.Variant]) -> list[list[gpu.Variant]]:
+    starts = range(0, len(variants), FUNCTIONS_PER_UNIT)
+    return [variants[start : start + FUNCTIONS_PER_UNIT] for start in starts]
+
+
+def _unit(variants: Sequence[gpu.Variant], first: bool) -> _Unit:
+    for_hopper = any(variant.grid.views for variant in variants)
+    more = ["strided"] * first + ["hopper"] * for_hopper
+    parts = [gpu.prelude(), *map(gpu.device_source, more), *(v.source for v in variants)]
+    return _Unit("\n".join(parts), for_hopper)
+
+
+def _compile(
+    units: Sequence[_Unit], target: GpuTarget, compiler: Compiler, report: Callable[[str], None]
+) -> tuple[DeviceImage, ...]:
+    """Machine code for each architecture, the latest first, and then PTX for later ones."""
+
+    def compiled(task: tuple[_Unit, int]) -> tuple[bytes, bytes]:
+        unit, architecture = task
+        if not unit.for_hopper:
+            return compiler.compile(unit.source, f"sm_{architecture}")
+        return compiler.compile(unit.source, "sm_90a")[0] if architecture == 90 else b"", b""
+
+    architectures = sorted(target.architectures, reverse=True)
+    tasks = [(unit, arch) for arch in architectures for unit in units]
+    results = []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        report(f"compiling {len(tasks)} files of kernels with {compiler.name}")
+        for result in pool.map(compiled, tasks):
+            results.append(result)
+            if len(results) % 4 == 0 and len(results) < len(tasks):
+                report(f"compiling {len(tasks)} files of kernels ({len(results)} done)")
+    each = [results[i : i + len(units)] for i in range(0, len(results), len(units))]
+    images = [
+        DeviceImage(arch, False, tuple(cubin for cubin, _ in own))
+        for arch, own in zip(architectures, each, strict=True)
+    ]
+    return (*images, DeviceImage(architectures[0], True, tuple(ptx for _, ptx in each[0])))

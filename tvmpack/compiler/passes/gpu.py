@@ -1,0 +1,131 @@
+"""The passes for a GPU, in order, and those that only it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from tvmpack import dims
+from tvmpack.compiler.ir import evaluate
+from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.contraction import Contraction, is_move
+from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.passes import vendor
+from tvmpack.compiler.passes.fold import fold_scales_into_weights
+from tvmpack.compiler.passes.fuse import fuse_producers, inline_moves
+from tvmpack.compiler.passes.layout import choose_layouts
+from tvmpack.compiler.passes.pack import contiguous_along
+from tvmpack.compiler.passes.views import flatten_and_drop_copies
+from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
+from tvmpack.compiler.schedules.gpu.loops import SHORT
+from tvmpack.compiler.schedules.gpu.matmul import PACKING
+from tvmpack.compiler.schedules.gpu.products import any_product, tiled_product
+
+# From this depth, threads that share a matrix-vector product read it best along the depth.
+MIN_PACKED_DEPTH = 32
+
+
+def optimise_for_gpu(graph: Graph, opt_level: int, libraries: Collection[str]) -> None:
+    across_operators = opt_level >= 1
+    graph.remove_dead_steps()
+    if across_operators:
+        choose_layouts(graph)
+    if "cudnn" in libraries:
+        vendor.hand_convolutions_to_cudnn(graph)
+    inline_moves(graph, across_operators)
+    fuse_producers(graph, across_operators)
+    if across_operators:
+        _fuse_into_concatenations(graph)
+    _inline_padding(graph, across_operators)
+    _recompute_tables(graph)
+    flatten_and_drop_copies(graph)
+    fold_scales_into_weights(graph)
+    if "cublas" in libraries:
+        vendor.hand_products_to_cublas(graph)
+    _pack_weights(graph)
+
+
+def _fuse_into_concatenations(graph: Graph) -> None:
+    """Many small parts, such as the embeddings of each feature, then cost one launch."""
+    readers = graph.readers()
+    producers = {stage.out: stage for stage in graph.stages}
+    for stage in graph.stages:
+        guards = ir.find(stage.expr, "guard")
+        loads = ir.find(stage.expr, "load")
+        guarded = {load for guard in guards for load in ir.find(guard, "load")}
+        sizes = dims.total(load.data.size for load in loads if load in guarded)
+        if ir.loop_nodes(stage.expr) or not dims.at_most(stage.out.size, sizes):
+            continue
+        parts = {}
+        for load in loads:
+            part = producers.get(load.data)
+            once = sum(other.data is load.data for other in loads) == 1 and not load.children
+            if part and once and load in guarded and readers[part.out] == [stage]:
+                steps = dims.total(ir.extent_of(e.axes) for e in ir.loop_nodes(part.expr))
+                private = not part.pinned and part.out not in graph.outputs
+                if private and dims.at_most(steps, SHORT) and part.out.order == stage.out.order:
+                    parts[load] = part
+        stage.expr = ir.replace(stage.expr, {r: part.at(r.indices) for r, part in parts.items()})
+        origins = [origin for part in parts.values() for origin in part.origins]
+        stage.origins = tuple(dict.fromkeys([*origins, *stage.origins]))
+    graph.remove_dead_steps()
+
+
+def _inline_padding(graph: Graph, across_operators: bool) -> None:
+    """A test for each read costs a GPU less than a padded copy does."""
+    readers = graph.readers()
+    for producer in graph.stages:
+        padding = producer.expr
+        if padding.op != "guard" or not is_move(padding) or producer.out in graph.outputs:
+            continue
+        loads = ir.find(padding, "load")
+        if len(loads) != 1 or loads[0].data.order != producer.out.order:
+            continue
+        for user in readers.get(producer.out, []):
+            if isinstance(user, Stage) and (across_operators or user.origins == producer.origins):
+                reads = [load for load in ir.find(user.expr, "load") if load.data is producer.out]
+                if not any(read.children for read in reads):
+                    user.expr = ir.replace(user.expr, {r: producer.at(r.indices) for r in reads})
+                    user.origins = tuple(dict.fromkeys(user.origins + producer.origins))
+    graph.remove_dead_steps()
+
+
+def _recompute_tables(graph: Graph) -> None:
+    """A row's elements are computed again wherever they are read, so rows may have any length."""
+
+    def edit(_: Expr, expr: Expr) -> Expr:
+        if expr.op != "at":
+            return expr
+        (table,) = expr.args
+        return ir.substitute(table.args[0], {table.axes[0]: expr.indices[0]})
+
+    for stage in graph.stages:
+        stage.expr = ir.Rewriter(edit=edit)(stage.expr)
+
+
+def _pack_weights(graph: Graph) -> None:
+    for stage in graph.stages:
+        nest, packed = stage.nest, {}
+        product = any_product(nest)
+        if product and product.has_weights:
+            deep = dims.at_most(MIN_PACKED_DEPTH, ir.extent_of(product.depth))
+            if deep or tiled_product(nest):
+                packed[product.right] = _by_depth(product)
+        operands = ir.find(product.reduction, "load") if product else []
+        for load, _, axis in nest.reads():
+            if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
+                packed[load] = contiguous_along(nest, load, axis)
+        stage.expr = ir.replace(stage.expr, packed)
+
+
+def _by_depth(product: Contraction) -> Expr:
+    lines, depth = [*product.batch, product.column], product.depth
+    values = evaluate.tabulate(product.right, [*lines, *depth])
+    matrix = values.reshape([dims.estimate(ir.extent_of(axes)) for axes in (lines, depth)])
+    padding = -matrix.shape[1] % (VECTOR_BYTES // matrix.itemsize)
+    padded = np.pad(matrix, [(0, 0), (0, padding)])
+    buffer = ir.constant_buffer(product.right.data.name, padded, PACKING)
+    offset = buffer.offset([ir.position(lines), ir.position(depth)])
+    return ir.node("load", buffer.dtype, indices=(offset,), data=buffer)

@@ -1,0 +1,132 @@
+"""The tiles of a matrix product, and which of them suits its sizes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tvmpack import dims
+from tvmpack.compiler.schedules.gpu.machine import Gpu
+from tvmpack.compiler.schedules.gpu.plan import COUNTERS, dividing, excess
+from tvmpack.dims import Dim
+
+
+@dataclass(frozen=True)
+class Tile:
+    """As `Tile` in matmul.cuh, but with the depth in bytes."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+    warp_rows: int
+    warp_columns: int
+    slices: int
+    stages: int
+    resident: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.rows // self.warp_rows * self.columns // self.warp_columns * self.slices
+
+
+@dataclass(frozen=True)
+class Problem:
+    batches: Dim
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    item: int  # the bytes of an operand's element
+    sum_item: int
+    products: int  # for each multiplication
+    by_depth: tuple[bool, bool]
+
+    def blocks(self, tile: Tile) -> Dim:
+        down, across = dims.ceildiv(self.rows, tile.rows), dims.ceildiv(self.columns, tile.columns)
+        return self.batches * down * across
+
+    def turns(self, tile: Tile) -> Dim:
+        return dims.ceildiv(self.depth, tile.depth_bytes // self.item)
+
+    def shared_bytes(self, tile: Tile) -> int:
+        """As operands.cuh and matmul.cuh lay it out."""
+        padding = 8 if self.item > 1 else 16
+        stage = sum(
+            lines * (tile.depth_bytes + 16) if by_depth else (lines + padding) * tile.depth_bytes
+            for lines, by_depth in zip((tile.rows, tile.columns), self.by_depth, strict=True)
+        )
+        sums = tile.slices * tile.rows * (tile.columns + 8) * self.sum_item
+        return max(stage * tile.stages, sums)
+
+
+@dataclass(frozen=True)
+class Choice:
+    tile: Tile
+    divisions: Dim = 1
+    zeros: tuple[Dim, ...] = ()
+
+
+LARGE = Tile(128, 64, 128, 64, 32, 1, 2, 3)
+MEDIUM = Tile(64, 64, 128, 32, 32, 1, 3, 4)
+SMALL = Tile(32, 32, 256, 32, 32, 4, 3, 3)
+FLAT = Tile(16, 32, 256, 16, 32, 4, 4, 3)
+
+# Roughly, in cycles: a fetch from the second-level cache, and handing sums to another block.
+_LATENCY, _HANDOVER = 700, 3500
+# For each multiprocessor and cycle.
+_FETCHED_BYTES, _MULTIPLIED_BYTES = 40, 2000
+
+
+def choose_tiles(problem: Problem, gpu: Gpu) -> list[Choice]:
+    """The first whose `zeros` hold is used."""
+    # Sums of 64 bits would not fit the registers with the larger tile.
+    shapes = [LARGE] * (problem.sum_item <= 4) + [MEDIUM, SMALL, FLAT]
+    tiles = [tile for shape in shapes if (tile := _fitted(shape, problem, gpu))]
+    sizes = (problem.batches, problem.rows, problem.columns, problem.depth)
+    if all(isinstance(size, int) for size in sizes):
+        options = [Choice(tile, n) for tile in tiles for n in _divisions(problem, tile)]
+        return [min(options, key=lambda choice: _cycles(problem, gpu, choice))]
+
+    def wasteful(tile: Tile) -> Dim:
+        return excess(tile.rows * 3 // 4, problem.rows) + excess(
+            tile.columns * 3 // 4, problem.columns
+        )
+
+    smallest = tiles[-1 if dims.at_most(problem.rows, FLAT.rows) else -2]
+    choices = [
+        Choice(tile, 1, (excess(gpu.processors * fill, problem.blocks(tile)), wasteful(tile)))
+        for tile, fill in zip(tiles[:-2][::-1], (1, 2), strict=False)
+    ][::-1]
+    parts = dividing(problem.blocks(smallest), gpu.processors, problem.turns(smallest) // 4)
+    return [*choices, Choice(smallest, parts)]
+
+
+def _fitted(tile: Tile, problem: Problem, gpu: Gpu) -> Tile | None:
+    # A thread copies one column of a tile, and a short depth needs few stages.
+    depth_bytes = min(tile.depth_bytes, tile.threads * problem.item)
+    tile = replace(tile, depth_bytes=depth_bytes)
+    tile = replace(tile, stages=max(min(tile.stages, dims.interval(problem.turns(tile))[1] + 1), 2))
+    while problem.shared_bytes(tile) > gpu.shared_bytes and tile.stages > 2:
+        tile = replace(tile, stages=tile.stages - 1)
+    if problem.sum_item > 4:
+        tile = replace(tile, resident=2)
+    return tile if problem.shared_bytes(tile) <= gpu.shared_bytes else None
+
+
+def _divisions(problem: Problem, tile: Tile) -> list[int]:
+    blocks, turns = dims.estimate(problem.blocks(tile)), dims.estimate(problem.turns(tile))
+    most = max(min(turns // 2, COUNTERS // max(blocks, 1)), 1)
+    return [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128) if n <= most]
+
+
+def _cycles(problem: Problem, gpu: Gpu, choice: Choice) -> float:
+    tile, divisions = choice.tile, dims.estimate(choice.divisions)
+    blocks = math.ceil(dims.estimate(problem.blocks(tile)) * divisions / gpu.processors)
+    turns = math.ceil(dims.estimate(problem.turns(tile)) / divisions)
+    fetch = (tile.rows + tile.columns) * tile.depth_bytes / _FETCHED_BYTES
+    multiply = tile.rows * tile.columns * tile.depth_bytes * problem.products / _MULTIPLIED_BYTES
+    # Small warp tiles spend more instructions on their operands.
+    multiply *= 1 + 8 / tile.warp_rows + 8 / tile.warp_columns
+    alone = turns * max(fetch + multiply, _LATENCY / (tile.stages - 1)) + 2 * _LATENCY
+    together = blocks * (turns * max(fetch, multiply) + tile.rows * tile.columns / 8)
+    handover = _HANDOVER + divisions * tile.rows * tile.columns / 10 if divisions > 1 else 0
+    return max(alone * math.ceil(blocks / tile.resident), together + 2 * _LATENCY) + handover

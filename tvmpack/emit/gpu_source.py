@@ -1,0 +1,90 @@
+"""The parts of a library's C source that only a GPU target has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tvmpack.dims import Dim, Symbol
+from tvmpack.emit import c_text
+from tvmpack.program import Call, DeviceCode, Program
+
+_BYTES_PER_LINE = 64
+
+
+def macros(program: Program) -> Iterator[str]:
+    counts = [max(len(kernel.dtypes), kernel.sizes) for kernel in program.kernels]
+    yield f"#define TP_MAX_ARGUMENTS {max(counts, default=1)}"
+    for library in ("cublas", "cudnn"):
+        yield f"#define TP_{library.upper()} {int(library in program.vendor_libraries)}"
+
+
+def tables(program: Program, device: DeviceCode) -> Iterator[str]:
+    """The device code, and `tp_gpu`."""
+    images = []
+    for number, image in enumerate(device.images):
+        names = [f"tp_image{number}_{unit}" for unit in range(len(image.units))]
+        for name, content in zip(names, image.units, strict=True):
+            if not content:
+                yield f"#define {name} NULL"
+                continue
+            yield f"static _Alignas(16) const char {name}[] ="
+            for start in range(0, len(content), _BYTES_PER_LINE):
+                yield f"    {c_text.byte_string(content[start : start + _BYTES_PER_LINE])}"
+            yield "    ;"
+        units = c_text.array("const char *const", names)
+        images.append(f"{{{image.architecture}, {int(image.is_ptx)}, {units}}}")
+    functions = [
+        f'\n        {{"{f.name}", {f.unit}, {f.threads}, {f.shared_bytes}}}'
+        for f in device.functions
+    ]
+    nodes = [
+        "\n        " + c_text.string(f"{program.label(call)} of {entry.name}")
+        for entry in program.entries
+        for call in entry.calls
+    ]
+    major, minor = device.cuda_version
+    yield "static const tp_gpu_info tp_gpu = {"
+    yield f"    {len(functions)}, {len(device.images[0].units)}, {len(images)}, {len(nodes)},"
+    yield f"    {c_text.array('const tp_device_function', functions)},"
+    yield f"    {c_text.array('const tp_device_image', images)},"
+    yield f"    {c_text.array('const char *const', nodes)},"
+    yield f"    {major * 1000 + minor * 10}, {int(device.cuda_graph)},\n}};"
+
+
+def launch(call: Call, node: int, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
+    def size(d: Dim) -> str:
+        return c_text.size(d, symbols)
+
+    tensors, indent = c_text.array("void *const", pointers), "\n        "
+    if call.vendor:
+        types = ", ".join(c_text.dl_type(tensor.dtype) for tensor in call.tensors[1:])
+        sizes = c_text.array("int64_t", map(size, call.vendor.sizes))
+        fields = [node, tensors, types, sizes, int(call.vendor.exact), call.scratch]
+        listed = f",{indent}".join(map(str, fields))
+        return f"tp_launch_{call.vendor.library}(run, (tp_vendor_call){{{listed}}})"
+    grid = ""
+    for option in call.launches:
+        tests = [f"{size(zero)} == 0" for zero in option.zeros if zero != 0]
+        tests += [f"tp_on_16({pointers[position]})" for position in option.aligned]
+        tests += [f"tp_gpu_has(run, {option.function})"] * bool(option.views)
+        views = [
+            "{{{}, {}, {{{}}}, {{{}}}, {{{}, {}}}}}".format(
+                view.tensor,
+                size(view.start),
+                *(", ".join(map(size, ds)) for ds in (view.shape, view.strides)),
+                *view.box,
+            )
+            for view in option.views
+        ]
+        fields = [option.function, size(option.blocks), size(option.divisions)]
+        fields += [len(views), c_text.array("tp_view", views)]
+        grid += f"{' && '.join(tests)}{indent}    ? " * bool(tests)
+        grid += f"(tp_grid){{{', '.join(map(str, fields))}}}"
+        if not tests:
+            break
+        grid += f" :{indent}"
+    else:
+        grid += "TP_NO_GRID"
+    sizes = c_text.array("int64_t", map(size, call.sizes))
+    arguments = [f"run, {node}", grid, f"{tensors}, {len(pointers)}", f"{sizes}, {len(call.sizes)}"]
+    return f"tp_gpu_launch({f',{indent}'.join(arguments)})"

@@ -1,0 +1,16 @@
+/* The driver for CUDA: gpu/gpu.h's interface. Each part comes after those that it uses. */
+#include "driver.c"
+
+#include "device.c"
+
+#include "queue.h"
+#if TP_CUBLAS
+#include "cublas.c"
+#endif
+#if TP_CUDNN
+#include "cudnn.c"
+#endif
+
+#include "queue.c"
+
+#include "graphs.c"

@@ -1,0 +1,62 @@
+"""An entry's shapes as data in the manifest, for callers whose sizes are symbolic themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvmpack import dims
+from tvmpack.dims import Atom, Dim, Extreme, Symbol
+from tvmpack.program import Entry
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    def rule(d: Dim) -> Any:
+        """A number, or an operation's name and its operands."""
+        if isinstance(d, int):
+            return d
+        return ["sum", *(["product", c, *map(atom_rule, m)] for m, c in dims.terms(d).items())]
+
+    def atom_rule(atom: Atom) -> Any:
+        if isinstance(atom, Symbol):
+            position, axis, scale, shift = entry.symbol_sources[entry.symbols.index(atom)]
+            size = ["size", position, axis]
+            return size if (scale, shift) == (1, 0) else ["floordiv", ["sum", size, -shift], scale]
+        return [atom.kind if isinstance(atom, Extreme) else "floordiv", *map(rule, atom.operands)]
+
+    bounded = [s for s in entry.symbols if s.interval != (0, dims.MAX_DIM)]
+    return {
+        "looseness": entry.looseness,
+        "ranges": [[atom_rule(symbol), *symbol.interval] for symbol in bounded],
+        "inputs": [list(map(rule, tensor.shape)) for tensor in entry.inputs],
+        "outputs": [list(map(rule, tensor.shape)) for tensor in entry.outputs],
+    }
+
+
+def output_shapes(
+    rules: Mapping[str, Any],
+    inputs: Sequence[Sequence[Any]],
+    extremes: Mapping[str, Callable[[Any, Any], Any]],
+) -> list[list[Any]] | None:
+    """None unless the inputs' shapes fit. `extremes` has the caller's "min" and "max"."""
+
+    def value(rule: Any) -> Any:
+        if isinstance(rule, int):
+            return rule
+        name, *operands = rule[0], *map(value, rule[1:])
+        if name == "size":
+            return inputs[operands[0]][operands[1]]
+        if name == "floordiv":
+            return operands[0] // extremes["max"](operands[1], 1)
+        if name in extremes:
+            return extremes[name](*operands)
+        return dims.product(operands) if name == "product" else sum(operands)
+
+    if list(map(len, inputs)) != list(map(len, rules["inputs"])):
+        return None
+    axes = zip((a for s in inputs for a in s), (r for s in rules["inputs"] for r in s), strict=True)
+    if any(size != value(rule) for size, rule in axes):
+        return None
+    if not all(low <= value(rule) <= high for rule, low, high in rules["ranges"]):
+        return None
+    return [list(map(value, shape)) for shape in rules["outputs"]]

@@ -10,7 +10,14 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tvmpack.cli import bundle_commands, output, recipe_commands, toolchain_commands, verify_command
+from tvmpack.cli import (
+    bundle_commands,
+    inspect_command,
+    output,
+    recipe_commands,
+    toolchain_commands,
+    verify_command,
+)
 from tvmpack.cli.options import Debug
 from tvmpack.errors import InputError, InternalError, TvmpackError
 
@@ -27,6 +34,7 @@ app.command("build")(recipe_commands.build)
 app.command("init")(recipe_commands.init)
 app.command("check")(recipe_commands.check)
 app.command("list")(recipe_commands.list_targets)
+app.command("inspect")(inspect_command.inspect)
 app.command("run")(bundle_commands.run)
 app.command("verify")(verify_command.verify)
 app.command("bench")(bundle_commands.bench)

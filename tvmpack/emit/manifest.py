@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
         "outputs": [_tensor(tensor) for tensor in entry.outputs],
         "dims": {s.name: {"min": s.interval[0], "max": s.interval[1]} for s in entry.symbols},
         "calls": [program.kernels[call.kernel].name for call in entry.calls],
+        "vendor_calls": Counter(call.vendor.library for call in entry.calls if call.vendor),
         "shape_rules": shape_rules.describe(entry),
         "cuda_graph": program.device and _graph_use(program.device, entry),
     }

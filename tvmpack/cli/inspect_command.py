@@ -1,0 +1,72 @@
+"""The inspect command. It imports late, so that --help is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tvmpack.cli import output
+from tvmpack.cli.options import BundleFolder, Debug, Json
+
+_SPELLINGS = {"cublas": "cuBLAS", "cudnn": "cuDNN", "tvmpack": "tvmpack's kernels"}
+
+Rows = Iterator[tuple[str, str]]
+
+
+def inspect(bundle: BundleFolder, as_json: Json = False, debug: Debug = False) -> None:
+    """Show what a bundle holds, what its device needs, and where its calls run."""
+    from tvmpack import inspection
+
+    report = inspection.inspect(bundle)
+    if as_json:
+        output.print_json(report)
+        return
+    _print_section(f"Bundle {report['name']}", _identity(report))
+    _print_section("Needs", _needs(report["needs"]))
+    for name, entry in report["entries"].items():
+        _print_section(f"Entry {name}", _entry(name, entry))
+    files = [(name, output.size_text(file["bytes"])) for name, file in report["files"].items()]
+    output.print_table(["file", ">size"], files)
+
+
+def _print_section(heading: str, rows: Rows) -> None:
+    lines = [heading, *(f"  {label:<12}{text}" for label, text in rows)]
+    print(output.printable("\n".join(lines)), end="\n\n")
+
+
+def _identity(report: dict[str, Any]) -> Rows:
+    yield "target", "{name}: {kind}, {triple}, opt_level {opt_level}".format(**report["target"])
+    yield "library", report["library_kind"]
+    for tool, version in report["tools"].items():
+        if version:
+            yield tool.replace("gpu_compiler", "GPU code"), version
+
+
+def _needs(needs: dict[str, Any]) -> Rows:
+    yield "libraries", ", ".join(needs["libraries"]) or "none"
+    for label in ("glibc", "macOS"):
+        if version := needs[label.lower()]:
+            yield label, f"{version} or later"
+    for position, level in enumerate(needs["cpus"]):
+        features = f" ({', '.join(level['features'])})" * bool(level["features"])
+        yield "  or" if position else "CPU", level["cpu"] + features
+    if gpu := needs["gpu"]:
+        yield "driver", f"NVIDIA's, for CUDA {gpu['driver_cuda']} or later"
+        yield "GPU", f"{', '.join(gpu['archs'])}; later ones compile the PTX for {gpu['ptx']}"
+        if gpu["libraries"]:
+            yield "vendor", ", ".join(_SPELLINGS.get(name, name) for name in gpu["libraries"])
+
+
+def _entry(name: str, entry: dict[str, Any]) -> Rows:
+    if entry["function"] != name:
+        yield "variant of", entry["function"]
+    for side in ("input", "output"):
+        for tensor in entry[f"{side}s"]:
+            shape = ", ".join(map(str, tensor["shape"]))
+            yield side, f"{tensor['name']}: {tensor['dtype']}[{shape}]"
+    for symbol, limits in entry["dims"].items():
+        yield "dim", f"{symbol}: {limits['min']}..{limits['max']}"
+    places = (f"{n} on {_SPELLINGS.get(place, place)}" for place, n in entry["calls"].items())
+    yield "calls", ", ".join(places)
+    if graph := entry["cuda_graph"]:
+        yield "CUDA graph", "replayed" if graph["replayed"] else f"not replayed: {graph['reason']}"

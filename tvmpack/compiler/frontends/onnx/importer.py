@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import onnx
 import onnx.inliner
 
 from tvmpack import onnx_file
-from tvmpack.compiler.frontends.onnx import (  # noqa: F401  (they register their converters)
-    elementwise,
-    indexing,
-    linear,
-    movement,
-    reductions,
-    resize,
-    windows,
-)
-from tvmpack.compiler.frontends.onnx.node import CONVERTERS, Node, constant_of, dtype_of
+from tvmpack.compiler.frontends.onnx import schemas
+from tvmpack.compiler.frontends.onnx.node import Node, constant_of, dtype_of, expect, subgraphs
+from tvmpack.compiler.frontends.onnx.operators import CONVERTERS
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported
@@ -27,7 +22,6 @@ from tvmpack.job import EntrySpec, PythonSource
 
 # A later opset may change an operator's meaning, so it is refused until the converters are checked.
 OPSETS = range(7, 30)
-_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def import_onnx(spec: EntrySpec) -> Graph:
@@ -49,15 +43,21 @@ def import_onnx(spec: EntrySpec) -> Graph:
         ) from None
 
 
+class _AlreadyRefused(Exception):
+    """A body's result comes from a node that has been listed as unsupported."""
+
+
 class _Importer:
     def __init__(self, model: onnx.ModelProto, spec: EntrySpec) -> None:
         self.model, self.spec = model, spec
         self.graph = Graph()
-        versions = [o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS]
+        versions = [o.version for o in model.opset_import if o.domain in schemas.STANDARD_DOMAINS]
         self.opset = versions[0] if versions else OPSETS[-1]
         # None marks a tensor that comes from something unsupported.
-        self.tensors: dict[str, Buffer | None] = {}
+        self.tensors: ChainMap[str, Buffer | None] = ChainMap()
         self.refusals: dict[str, list[str]] = {}
+        # Whether the nodes are the parts of one operator, whose name they then share.
+        self._expanding = False
 
     def run(self) -> Graph:
         if self.opset not in OPSETS:
@@ -66,22 +66,9 @@ class _Importer:
                 where=self.spec.places.get("source", ""),
                 remedy=f"Export or convert it to an opset from {OPSETS[0]} to {OPSETS[-1]}.",
             )
-        nodes, needed = self._live_nodes()
         self._declare_inputs()
-        for tensor in self.model.graph.initializer:
-            if tensor.name in needed:
-                try:
-                    self.tensors[tensor.name] = constant_of(tensor.name, tensor)
-                except Unsupported as reason:
-                    self._refuse(str(reason), tensor.name, [tensor.name])
-        for position, proto in nodes:
-            self.graph.origin = Origin(proto.op_type, proto.name or f"{proto.op_type}_{position}")
-            try:
-                self._convert(proto, needed)
-            except Unsupported as reason:
-                what = ".".join(filter(None, [proto.domain, proto.op_type]))
-                what += f" with {reason}" if str(reason) else ""
-                self._refuse(what, self.graph.origin.name, list(proto.output))
+        main = self.model.graph
+        self._convert_all(main.node, main.initializer, [output.name for output in main.output])
         self.graph.origin = Origin("", "")
         if self.refusals:
             raise self._refusal()
@@ -91,15 +78,75 @@ class _Importer:
             self.graph.add_output(output.name, source)
         return self.graph
 
-    def _live_nodes(self) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
-        """The nodes that the outputs depend on, and the tensors that those read."""
-        needed = {output.name for output in self.model.graph.output}
-        live = []
-        for position, proto in reversed(list(enumerate(self.model.graph.node))):
-            if needed.intersection(proto.output):
-                needed.update(name for name in proto.input if name)
-                live.append((position, proto))
-        return live[::-1], needed
+    def enter(self, body: onnx.GraphProto, inputs: Sequence[Buffer]) -> list[Buffer]:
+        expect(len(body.input) == len(inputs), f"its body must have {len(inputs)} inputs")
+        names = [value.name for value in body.input]
+        outputs = [value.name for value in body.output]
+        with self._scope(self.tensors.new_child(dict(zip(names, inputs, strict=True)))):
+            self._convert_all(body.node, body.initializer, outputs)
+            return self._results(outputs)
+
+    def expand(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        inputs: Mapping[str, Buffer],
+        outputs: Sequence[str],
+        opset: int,
+    ) -> list[Buffer]:
+        with self._scope(ChainMap(dict(inputs))):
+            self.opset, self._expanding = opset, True
+            self._convert_all(nodes, [], outputs)
+            return self._results(outputs)
+
+    @contextmanager
+    def _scope(self, tensors: ChainMap[str, Buffer | None]) -> Iterator[None]:
+        outer = self.tensors, self.opset, self._expanding, self.graph.origin
+        self.tensors = tensors
+        try:
+            yield
+        finally:
+            self.tensors, self.opset, self._expanding, self.graph.origin = outer
+
+    def _results(self, names: Sequence[str]) -> list[Buffer]:
+        results = [buffer for buffer in map(self._tensor, names) if buffer is not None]
+        if len(results) < len(names):
+            raise _AlreadyRefused
+        return results
+
+    def _convert_all(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        weights: Iterable[onnx.TensorProto],
+        outputs: Sequence[str],
+    ) -> None:
+        live, needed = _live_nodes(nodes, outputs)
+        for tensor in weights:
+            if tensor.name in needed:
+                try:
+                    self.tensors[tensor.name] = constant_of(tensor.name, tensor)
+                except Unsupported as reason:
+                    self._refuse(str(reason), tensor.name, [tensor.name])
+        for position, proto in live:
+            if self._expanding:
+                self._convert(proto, needed)
+                continue
+            self.graph.origin = Origin(proto.op_type, _node_name(proto, position))
+            try:
+                self._convert(proto, needed)
+            except Unsupported as reason:
+                what = schemas.operator_name(proto) + (f" with {reason}" if str(reason) else "")
+                self._refuse(what, self.graph.origin.name, list(proto.output))
+            except _AlreadyRefused:
+                self.tensors.update(dict.fromkeys(proto.output))
+            if any(self.tensors.get(name, name) is None for name in proto.output):
+                self._refuse_unknown_operators_inside(proto)
+
+    def _refuse_unknown_operators_inside(self, outer: onnx.NodeProto) -> None:
+        for body in subgraphs(outer):
+            for position, proto in enumerate(body.node):
+                if schemas.operator_name(proto) not in CONVERTERS:
+                    self._refuse(schemas.operator_name(proto), _node_name(proto, position), [])
+                self._refuse_unknown_operators_inside(proto)
 
     def _declare_inputs(self) -> None:
         inputs = onnx_file.real_inputs(self.model)
@@ -123,56 +170,31 @@ class _Importer:
         return self.tensors[name]
 
     def _convert(self, proto: onnx.NodeProto, needed: set[str]) -> None:
-        if proto.domain not in _STANDARD_DOMAINS or proto.op_type not in CONVERTERS:
-            raise Unsupported
+        operator = schemas.operator_name(proto)
+        if operator not in CONVERTERS:
+            raise Unsupported(f"{operator} in its definition" if self._expanding else "")
         inputs = [self._tensor(name) if name else None for name in proto.input]
         if any(name and buffer is None for name, buffer in zip(proto.input, inputs, strict=True)):
             self.tensors.update(dict.fromkeys(proto.output))
             return
-        types = self._check_against_schema(proto, inputs)
-        node = Node(self.graph, proto, self.opset, inputs)
-        result = CONVERTERS[proto.op_type](node)
+        types = schemas.check(proto, self.opset, inputs)
+        node = Node(self, proto, inputs, [name in needed for name in proto.output])
+        result = CONVERTERS[operator](node)
         results = [result] if isinstance(result, Buffer) else list(result)
         if node.unread:
             raise Unsupported(f"the attribute {', '.join(sorted(node.unread))}")
         for position, name in enumerate(proto.output):
-            if position < len(results):
-                result, dtype = results[position], types[min(position, len(types) - 1)]
-                narrower = is_half(dtype) and result.dtype != dtype
-                self.tensors[name] = self.graph.rounded(result, dtype) if narrower else result
+            value = results[position] if position < len(results) else None
+            if value is not None:
+                dtype = types[min(position, len(types) - 1)]
+                narrower = is_half(dtype) and value.dtype != dtype
+                self.tensors[name] = self.graph.rounded(value, dtype) if narrower else value
             elif name in needed:
                 raise Unsupported(f"output {position} in use")
 
-    def _check_against_schema(
-        self, proto: onnx.NodeProto, inputs: list[Buffer | None]
-    ) -> list[str]:
-        """Returns the type of each formal output, or "" where no input decides it."""
-        try:
-            schema = onnx.defs.get_schema(proto.op_type, self.opset)
-        except onnx.defs.SchemaError:
-            raise InvalidModel(f"opset {self.opset} has no such operator") from None
-        if not schema.min_input <= len(inputs) <= schema.max_input:
-            raise InvalidModel(f"it cannot take {len(inputs)} inputs")
-        given = {attribute.name: attribute.type for attribute in proto.attribute}
-        for name, attribute in schema.attributes.items():
-            if name not in given and attribute.required:
-                raise InvalidModel(f"the attribute {name} is missing")
-            if name in given and given[name] != cast(Any, attribute.type).value:
-                raise InvalidModel(f"the attribute {name} has the wrong type")
-        if unknown := sorted(set(given) - set(schema.attributes)):
-            raise InvalidModel(f"it has no attribute {unknown[0]} in opset {self.opset}")
-        bound: dict[str, str] = {}
-        for position, buffer in enumerate(inputs):
-            if buffer is not None:
-                formal = schema.inputs[min(position, len(schema.inputs) - 1)]
-                name = {"float32": "float", "float64": "double"}.get(buffer.dtype, buffer.dtype)
-                same = bound.setdefault(formal.type_str, buffer.dtype) == buffer.dtype
-                if f"tensor({name})" not in formal.types or not same:
-                    raise InvalidModel(f"its input {formal.name} cannot be {buffer.dtype}")
-        return [bound.get(formal.type_str, "") for formal in schema.outputs]
-
     def _refuse(self, what: str, name: str, outputs: list[str]) -> None:
-        self.refusals.setdefault(what, []).append(name)
+        if name not in self.refusals.setdefault(what, []):
+            self.refusals[what].append(name)
         self.tensors.update(dict.fromkeys(outputs))
 
     def _refusal(self) -> CompileError:
@@ -186,3 +208,21 @@ class _Importer:
             detail="\n".join(lines),
             remedy="Export it without these, or cut the model before them (onnx.utils).",
         )
+
+
+def _node_name(proto: onnx.NodeProto, position: int) -> str:
+    return proto.name or f"{proto.op_type}_{position}"
+
+
+def _live_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]
+) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
+    """The nodes that the outputs depend on, and the tensors that those read."""
+    needed, live = set(outputs), []
+    for position, proto in reversed(list(enumerate(nodes))):
+        if needed.intersection(proto.output):
+            needed.update(name for name in proto.input if name)
+            for body in subgraphs(proto):
+                needed |= _live_nodes(body.node, [value.name for value in body.output])[1]
+            live.append((position, proto))
+    return live[::-1], needed

@@ -166,15 +166,19 @@ def tile(n: Node) -> Buffer:
 
 @converts("Concat")
 def concat(n: Node) -> Buffer:
-    parts, new = n.inputs, list(n[0].shape)
-    axis = axis_in(n.attr("axis"), len(new))
+    return concatenated(n, n.inputs, n.attr("axis"))
+
+
+def concatenated(n: Node, parts: Sequence[Buffer], axis: int) -> Buffer:
+    new = list(parts[0].shape)
+    axis = axis_in(axis, len(new))
     for part in parts[1:]:
         expect(len(part.shape) == len(new), "its inputs have different ranks")
         for a, size in enumerate(part.shape):
             new[a] = new[a] + size if a == axis else n.graph.unify(new[a], size, "the other sizes")
 
     # Halving keeps the guards shallow when there are many parts.
-    def element(i: list[Dim], position: Dim, among: list[Buffer]) -> Expr:
+    def element(i: list[Dim], position: Dim, among: Sequence[Buffer]) -> Expr:
         if len(among) == 1:
             return among[0][put(i, [axis], [position])]
         first, second = among[: len(among) // 2], among[len(among) // 2 :]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from tvmpack.arrays import numpy_type
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported
 from tvmpack.dims import Dim, Shape
 from tvmpack.dtypes import DTYPES
+
+_OPSET_OF_CALLS = 23
 
 
 def dtype_of(element_type: int) -> str:
@@ -27,6 +31,14 @@ def dtype_of(element_type: int) -> str:
     return name
 
 
+def element_type(dtype: str) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(numpy_type(dtype)))
+
+
+def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
+
+
 def constant_of(name: str, tensor: onnx.TensorProto) -> Buffer:
     dtype_of(tensor.data_type)
     try:
@@ -35,13 +47,35 @@ def constant_of(name: str, tensor: onnx.TensorProto) -> Buffer:
         raise InvalidModel(f'the data of "{name}" does not fill its shape') from None
 
 
+class Importer(Protocol):
+    graph: Graph
+    opset: int
+
+    def enter(self, body: onnx.GraphProto, inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Add a subgraph's nodes, which also see the tensors around them. Returns its outputs."""
+
+    def expand(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        inputs: Mapping[str, Buffer],
+        outputs: Sequence[str],
+        opset: int,
+    ) -> list[Buffer]:
+        """Add nodes as the parts of the current one."""
+
+
 class Node:
     def __init__(
-        self, graph: Graph, proto: onnx.NodeProto, opset: int, inputs: list[Buffer | None]
+        self,
+        importer: Importer,
+        proto: onnx.NodeProto,
+        inputs: list[Buffer | None],
+        used: Sequence[bool],
     ) -> None:
-        self.graph = graph
+        self.importer, self.proto, self._used = importer, proto, used
+        self.graph = importer.graph
         self.op = proto.op_type
-        self.opset = opset
+        self.opset = importer.opset
         self.output_count = len(proto.output)
         self._inputs = inputs
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
@@ -51,6 +85,22 @@ class Node:
     @property
     def inputs(self) -> list[Buffer]:
         return [buffer for buffer in self._inputs if buffer is not None]
+
+    def with_inputs(self, *inputs: Buffer | None) -> Node:
+        """The same attributes, for another operator's converter."""
+        other = copy.copy(self)
+        other._inputs = list(inputs)
+        return other
+
+    def is_used(self, output: int) -> bool:
+        return output < len(self._used) and self._used[output]
+
+    def call(self, op: str, *inputs: Buffer | None, **attributes: Any) -> Buffer:
+        """The first result of a standard operator, with all its checks."""
+        names = ["" if x is None else f"x{position}" for position, x in enumerate(inputs)]
+        given = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
+        proto = onnx.helper.make_node(op, names, ["y"], **attributes)
+        return self.importer.expand([proto], given, ["y"], _OPSET_OF_CALLS)[0]
 
     def optional(self, position: int) -> Buffer | None:
         return self._inputs[position] if position < len(self._inputs) else None
@@ -159,7 +209,8 @@ def expect(condition: bool, problem: str) -> None:
         raise InvalidModel(problem)
 
 
-Converter = Callable[[Node], Buffer | Sequence[Buffer]]
+# It may give None for an output that it cannot compute.
+Converter = Callable[[Node], Buffer | Sequence[Buffer | None]]
 CONVERTERS: dict[str, Converter] = {}
 
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench cross-tools
+.PHONY: demo test lint bench gpu cross-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/tvmpack build configs/demo.yaml
@@ -20,6 +20,15 @@ lint: $(VENV)/.installed
 bench: $(VENV)/.with-torch
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/run.py
+
+# Without a GPU the tests that need one would skip, so that is an error here. PyPI's PyTorch for
+# Linux is a CUDA build, and brings cuBLAS and cuDNN.
+gpu: $(VENV)/.with-torch
+	$(BIN)/pip install --quiet -e '.[bench]'
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+	    "PyTorch finds no GPU. Check nvidia-smi, and that $(VENV) has a CUDA build of PyTorch.")'
+	$(BIN)/pytest tests/cuda $(PYTEST_ARGS)
+	$(BIN)/python benchmarks/gpu.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

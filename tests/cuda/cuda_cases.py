@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 from kernel_cases import CASES as COMMON
 from kernel_cases import SAME, Case, case, convolution, dense
-from support import model, normal
+from support import assert_close, model, normal, reference
+
+import tvmpack
 
 
 def sizes(names, *rows):
@@ -89,3 +91,25 @@ def narrowed(original, dtype):
     protos[0].opset_import[0].version = 22
     feeds = [{name: x.astype(dtype) for name, x in feed.items()} for feed in original.feeds]
     return Case(protos[0], feeds), protos[1]
+
+
+def with_twins(names, dtype=None):
+    """Each case, and the model that gives its reference."""
+    if dtype:
+        return {name: narrowed(CASES[name], dtype) for name in names}
+    return {name: (CASES[name], CASES[name].model) for name in names}
+
+
+def compare(pairs, run, tolerance):
+    """`run` takes a name, a feed, and the shape of the result."""
+    wrong = []
+    for name, (own, twin) in pairs.items():
+        for feed in own.feeds:
+            wide = {key: x.astype("float32") for key, x in feed.items()}
+            try:
+                (expected,) = reference(twin, feed if twin is own.model else wide)
+                actual = run(name, feed, expected.shape)
+                assert_close(actual.astype(expected.dtype), expected, tolerance)
+            except (AssertionError, tvmpack.TvmpackError) as error:
+                wrong.append(f"{name} {[x.shape for x in feed.values()]}: {str(error)[:300]}")
+    assert not wrong, "\n".join(wrong)

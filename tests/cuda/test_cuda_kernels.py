@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import support
-from cuda_cases import CASES, narrowed
+from cuda_cases import CASES, compare, with_twins
 from test_onnx_operators import check_node_cases
 from test_random_graphs import check_batch
 
@@ -24,22 +24,10 @@ PRODUCTS = [
 
 
 def check(folder, names, tolerance=2e-5, dtype=None, **settings):
-    pairs = {name: (CASES[name], CASES[name].model) for name in names}
-    if dtype:
-        pairs = {name: narrowed(CASES[name], dtype) for name in names}
+    pairs = with_twins(names, dtype)
     models = {name: case.model for name, (case, _) in pairs.items()}
     library = tvmpack.load(cuda_support.build(folder, models, **settings))
-    wrong = []
-    for name, (case, twin) in pairs.items():
-        for feed in case.feeds:
-            wide = {key: x.astype("float32") for key, x in feed.items()} if dtype else feed
-            try:
-                (expected,) = support.reference(twin, wide)
-                actual = library[name](feed)
-                support.assert_close(actual.astype(expected.dtype), expected, tolerance)
-            except (AssertionError, tvmpack.TvmpackError) as error:
-                wrong.append(f"{name} {[x.shape for x in feed.values()]}: {str(error)[:300]}")
-    assert not wrong, "\n".join(wrong)
+    compare(pairs, lambda name, feed, _: library[name](feed), tolerance)
     return library
 
 

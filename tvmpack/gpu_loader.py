@@ -16,22 +16,15 @@ from tvmpack import dlpack
 from tvmpack.bundle import Bundle
 from tvmpack.dlpack import DLTensor
 from tvmpack.errors import ArgumentError, BundleError
-from tvmpack.loader import Function, Library, Options, Signature
+from tvmpack.loader import Function, Library, Options
 
 _CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory
-_MAX_REMEMBERED_SHAPES = 256
-_PYTHON_FUNCTIONS = ("PyTuple_Size", "PyTuple_GetItem", "PyEval_SaveThread", "PyEval_RestoreThread")
-
-
-class _PythonCall(ctypes.Structure):
-    """As `tp_python_call` in the runtime."""
-
-    _fields_ = (
-        ("model", c_void_p),
-        ("entry", c_char_p),
-        ("exchange", c_void_p),
-        ("python", c_void_p * len(_PYTHON_FUNCTIONS)),
-    )
+# In the order of `tp_python` in the runtime.
+_PYTHON_FUNCTIONS = (
+    "PyTuple_New", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_SetItem", "PyLong_FromLongLong",
+    "PyObject_CallFunctionObjArgs", "PyObject_GetAttr", "PyObject_Type", "Py_IncRef", "Py_DecRef",
+    "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread",
+)  # fmt: skip
 
 
 class GpuLibrary(Library):
@@ -48,7 +41,8 @@ class GpuLibrary(Library):
         self._follows = device is None and stream is None
         self._cuda_graph = cuda_graph
         self._others: dict[int, GpuLibrary] = {}
-        self._short_ways: dict[str, dict[int, _ShortWay]] = {}
+        self._short_ways: dict[str, _ShortWay] = {}
+        self._own_ways: dict[str, _ShortWay] = {}
         self.device = _device_number(device)
         self._stream = _stream_handle(stream)
         _preload_from_pip(bundle)
@@ -68,13 +62,16 @@ class GpuLibrary(Library):
         super().sync()
 
     def close(self) -> None:
+        with self._lock:
+            self._short_ways.clear()
+            self._closed = True
         for library in (*self._others.values(),):
             library.close()
         super().close()
 
     def reopen(self) -> None:
-        for ways in self._short_ways.values():
-            ways.clear()
+        self._short_ways.clear()
+        self._own_ways.clear()
         super().reopen()
 
     def on_device(self, device: int) -> GpuLibrary:
@@ -86,69 +83,54 @@ class GpuLibrary(Library):
                 self._others[device] = GpuLibrary(self.bundle, None, device, None, self._cuda_graph)
         return self._others.get(device, self)
 
+    def _open_short_way(self, library: GpuLibrary, name: str, torch: Any) -> None:
+        """For the device that the function ran on last."""
+        way = library._own_ways.get(name)
+        if way is None and (exchange := dlpack.exchange_table(torch.Tensor)):
+            way = library._own_ways[name] = _ShortWay(library, name, torch, exchange)
+        with self._lock:
+            if way and not self._closed:
+                self._short_ways[name] = way
+
 
 class _ShortWay:
-    """What a call with plain PyTorch tensors needs, for one function on one device."""
+    """What runtime/gpu/python.c needs, for one function on one device."""
 
-    def __init__(self, library: GpuLibrary, name: str, exchange: int) -> None:
-        python = (ctypes.cast(getattr(ctypes.pythonapi, n), c_void_p) for n in _PYTHON_FUNCTIONS)
-        self._settings = _PythonCall(library._handle, name.encode(), exchange, tuple(python))
-        self.settings = c_void_p(ctypes.addressof(self._settings))
+    def __init__(self, library: GpuLibrary, name: str, torch: Any, exchange: int) -> None:
+        def empty(shape: Any, strides: Any, dtype: Any) -> Any:
+            return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+        # What torch.compile's own code allocates with. It takes a third of the time.
+        quicker = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", empty)
+        entries = library.signatures.values()
+        dtypes = tuple(tuple(getattr(torch, t.dtype, None) for t in e.outputs) for e in entries)
+        self._name = c_char_p(name.encode())
+        self._objects = [None, False, tuple, torch.Tensor, torch.nn.Parameter, torch.Tensor.is_neg]
+        self._objects += ["requires_grad", quicker, dtypes]
+        functions = [getattr(ctypes.pythonapi, function) for function in _PYTHON_FUNCTIONS]
+        words: list[Any] = [library._handle, self._name, exchange, *map(id, self._objects), *functions]
+        self.settings = (c_void_p * len(words))(*(ctypes.cast(word, c_void_p) for word in words))
         self.call = library._api.function(
-            "python_call", c_int32, c_void_p, py_object, kind=ctypes.PYFUNCTYPE
+            "python_call", py_object, c_void_p, py_object, py_object, kind=ctypes.PYFUNCTYPE
         )
-        # Only the number, so that the library which owns this is freed as soon as it is dropped.
-        self.device = library.device
-        self.outputs: dict[tuple[Any, ...], list[tuple[tuple[int, ...], Any]]] = {}
 
 
 class GpuFunction(Function):
     _library: GpuLibrary
 
-    def __init__(self, library: GpuLibrary, name: str, variants: Sequence[Signature]) -> None:
-        self._library, self.name, self.variants = library, name, variants
-        self._ways = library._short_ways.setdefault(name, {})
-
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """With tensors on the GPU it only enqueues work."""
-        if not self._ways or named or not args:
-            return self._call(args, out, named)
-        for tensor in args:
-            if type(tensor) not in _plain or tensor.is_neg():
-                return self._call(args, out, named)
-        way = self._ways.get(args[0].get_device())
-        if way is None or len(args) != len(self.variants[0].inputs):
-            return self._call(args, out, named)
-        outputs: Sequence[Any]
-        if out is None:
-            wanted = way.outputs.get(self._key(args))
-            if wanted is None:
-                return self._call(args, out, named)
-            outputs = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in wanted]
-        else:
-            outputs = out if type(out) is tuple or type(out) is list else (out,)
-            for tensor in outputs:
-                if type(tensor) not in _plain or tensor.requires_grad or tensor.is_neg():
-                    return self._call(args, out, named)
-        library = self._library
-        if way.device != library.device:
-            library = library._others[way.device]
-        try:
+        if not named:
+            library = self._library
+            # It also keeps the handles of the other devices open.
             with library._lock:
-                status = -1 if library._closed else way.call(way.settings, (*args, *outputs))
-        except (RuntimeError, BufferError):  # PyTorch cannot describe one of them
-            status = -1
-        if status < 0:
-            return self._call(args, out, named)
-        if status:
-            library._api.check(status)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _key(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """What decides the outputs' shapes and types."""
-        if len(self.variants) == 1:
-            return tuple([tensor.shape for tensor in inputs])
-        return tuple([(tensor.shape, tensor.dtype) for tensor in inputs])
+                way = library._short_ways.get(self.name)
+                result = way.call(way.settings, args, out) if way else -1
+            if type(result) is not int:
+                return result
+            if result > 0:
+                library._api.check(result)
+        return self._call(args, out, named)
 
     def _call(self, args: Sequence[Any], out: Any, named: dict[str, Any]) -> Any:
         owners: list[object] = []
@@ -159,15 +141,14 @@ class GpuFunction(Function):
         given = [] if out is None else list(out) if isinstance(out, (tuple, list)) else [out]
         tensors = [t for t in (*inputs, *given) if torch and isinstance(t, torch.Tensor)]
         example = next((tensor for tensor in tensors if tensor.is_cuda), None)
-        outputs, wanted = given, []
+        outputs = given
         for position, info in enumerate(signature.outputs if out is None else ()):
             if example is None:
                 array = self._allocate(signature, position, pointers)
                 outputs.append(dlpack.to_torch(torch, array) if tensors else array)
             else:
-                shape = tuple(self._output_shape(signature, position, pointers))
-                wanted.append((shape, getattr(torch, info.dtype)))
-                outputs.append(example.new_empty(shape, dtype=wanted[-1][1]))
+                shape = self._output_shape(signature, position, pointers)
+                outputs.append(example.new_empty(shape, dtype=getattr(torch, info.dtype)))
         pointers += self._borrow("output", outputs, owners)
 
         described = map(DLTensor.from_address, memoryview(pointers).cast("P"))
@@ -178,26 +159,9 @@ class GpuFunction(Function):
             stream = torch.cuda.current_stream(example.device).cuda_stream
         name = signature.name.encode()
         library._api.check(library._use(library._enqueue, name, pointers, len(owners), stream))
-        if example is not None and example is inputs[0] and len(tensors) >= len(inputs):
-            self._remember(library, torch, inputs, wanted)
+        if example is not None and inputs and not named:
+            self._library._open_short_way(library, self.name, torch)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _remember(
-        self, library: GpuLibrary, torch: Any, inputs: Sequence[Any], outputs: list[Any]
-    ) -> None:
-        exchange = dlpack.exchange_table(torch.Tensor)
-        alike = len({len(variant.inputs) for variant in self.variants}) == 1
-        if exchange and alike and library.device not in self._ways:
-            _plain.update((torch.Tensor, torch.nn.Parameter))
-            self._ways[library.device] = _ShortWay(library, self.name, exchange)
-        if outputs and (way := self._ways.get(library.device)):
-            if len(way.outputs) >= _MAX_REMEMBERED_SHAPES:
-                way.outputs.clear()
-            way.outputs[self._key(inputs)] = outputs
-
-
-# The classes whose objects the exchange table can read; subclasses may hold no memory.
-_plain: set[type] = set()
 
 
 def _device_number(device: Any) -> int:

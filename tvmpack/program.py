@@ -38,16 +38,18 @@ class Kernel:
 
 @dataclass(frozen=True)
 class MatrixView:
-    """A batch of 16-bit matrices in one of a call's tensors, for a GPU's copy engine.
+    """A batch of matrices in one of a call's tensors, for a GPU's copy engine.
 
     Axes are listed from the innermost, whose stride is 1. It fetches one `box` at a time.
     """
 
     tensor: int
+    item: int  # the bytes of an element
     start: Dim
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     box: tuple[int, int]
+    padded_bytes: Dim  # unless 0, it is first copied to scratch memory, with rows of whole 16 bytes
 
 
 @dataclass(frozen=True)

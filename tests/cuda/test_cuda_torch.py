@@ -167,15 +167,18 @@ def test_no_memory_left_is_an_error(bundle):
 
 
 @pytest.mark.parametrize("name", ["rows_by_rows", "rows_by_columns", "columns_by_columns"])
-def test_large_16_bit_products(name, tmp_path):
-    proto = narrowed(CASES[name], "float16")[0].model
-    function = tvmpack.load(cuda_support.build(tmp_path, {"f": proto}))["f"]
-    for b, m, k, n in [(5, 2040, 1096, 1000), (300, 128, 8, 120), (2, 2048, 256, 1001)]:
-        x, y = randn(b, m, k).half(), randn(b, k, n).half()
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 1e-3), ("float32", 2e-6)])
+def test_large_products(name, dtype, tolerance, tmp_path):
+    proto = narrowed(CASES[name], dtype)[0].model
+    function = tvmpack.load(cuda_support.build(tmp_path, {"f": proto}, cuda_graph=True))["f"]
+    sizes = [(5, 2040, 1096, 1000), (300, 128, 8, 120), (2, 2048, 256, 1001), (3, 1021, 77, 530)]
+    for b, m, k, n in sizes + sizes[-1:] * 3:
+        x, y = (t.to(getattr(torch, dtype)) for t in (randn(b, m, k), randn(b, k, n)))
         left = x.mT.contiguous() if name.startswith("columns") else x
         right = y.mT.contiguous() if name.endswith("rows") else y
         expected = x.double() @ y.double()
-        torch.testing.assert_close(function(left, right).double(), expected, atol=2e-3, rtol=1e-3)
+        actual, scale = function(left, right).double(), float(expected.abs().max())
+        torch.testing.assert_close(actual, expected, atol=tolerance * scale, rtol=0)
 
 
 def test_more_than_two_billion_elements(bundle):

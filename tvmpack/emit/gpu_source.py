@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tvmpack.dims import Dim, Symbol
 from tvmpack.emit import c_text
-from tvmpack.program import Call, DeviceCode, Program
+from tvmpack.program import Call, DeviceCode, MatrixView, Program
 
 _BYTES_PER_LINE = 64
 
@@ -67,15 +67,7 @@ def launch(call: Call, node: int, pointers: Sequence[str], symbols: Sequence[Sym
         tests = [f"{size(zero)} == 0" for zero in option.zeros if zero != 0]
         tests += [f"tp_on_16({pointers[position]})" for position in option.aligned]
         tests += [f"tp_gpu_has(run, {option.function})"] * bool(option.views)
-        views = [
-            "{{{}, {}, {{{}}}, {{{}}}, {{{}, {}}}}}".format(
-                view.tensor,
-                size(view.start),
-                *(", ".join(map(size, ds)) for ds in (view.shape, view.strides)),
-                *view.box,
-            )
-            for view in option.views
-        ]
+        views = [_view(view, symbols) for view in option.views]
         fields = [option.function, size(option.blocks), size(option.divisions)]
         fields += [len(views), c_text.array("tp_view", views)]
         grid += f"{' && '.join(tests)}{indent}    ? " * bool(tests)
@@ -88,3 +80,12 @@ def launch(call: Call, node: int, pointers: Sequence[str], symbols: Sequence[Sym
     sizes = c_text.array("int64_t", map(size, call.sizes))
     arguments = [f"run, {node}", grid, f"{tensors}, {len(pointers)}", f"{sizes}, {len(call.sizes)}"]
     return f"tp_gpu_launch({f',{indent}'.join(arguments)})"
+
+
+def _view(view: MatrixView, symbols: Sequence[Symbol]) -> str:
+    def listed(*values: Dim) -> str:
+        return ", ".join(c_text.size(d, symbols) for d in values)
+
+    arrays = [f"{{{listed(*values)}}}" for values in (view.shape, view.strides, view.box)]
+    head = listed(view.tensor, view.item, view.start, view.padded_bytes)
+    return f"\n            {{{head}, {', '.join(arrays)}}}"

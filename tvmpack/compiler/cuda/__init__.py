@@ -20,8 +20,8 @@ from tvmpack.program import Call, DeviceCode, DeviceFunction, DeviceImage, Launc
 # Fixed, so that the library's bytes do not depend on the number of cores.
 FUNCTIONS_PER_UNIT = 8
 _VENDOR_SCRATCH = {"cublas": 8 << 20, "cudnn": 32 << 20}
-# The runtime knows it as function 0.
-_COPY = DeviceFunction("tp_copy_strided", unit=0, threads=256, shared_bytes=0)
+# The runtime knows these by their numbers.
+_BUILT_IN = [DeviceFunction(name, 0, 256, 0) for name in ("tp_copy_strided", "tp_pad_rows")]
 
 
 class _Unit(NamedTuple):
@@ -50,7 +50,7 @@ def compile_kernels(
     everywhere = [variant for own in variants for variant in own if not variant.grid.views]
     on_hopper = [variant for own in variants for variant in own if variant.grid.views]
     groups = [*(_in_groups(everywhere) or [[]]), *_in_groups(on_hopper)]
-    functions = [_COPY] + [
+    functions = _BUILT_IN + [
         DeviceFunction(variant.name, unit, variant.grid.threads, variant.grid.shared_bytes)
         for unit, group in enumerate(groups)
         for variant in group
@@ -74,16 +74,19 @@ def compile_kernels(
             blocks, divisions, own = at_call(grid.blocks, grid.divisions, grid.scratch_bytes)
             views = tuple(
                 replace(
-                    v,
-                    start=at_call(v.start)[0],
-                    shape=at_call(*v.shape),
-                    strides=at_call(*v.strides),
+                    view,
+                    start=dims.substitute(view.start, sizes),
+                    shape=at_call(*view.shape),
+                    strides=at_call(*view.strides),
+                    padded_bytes=dims.substitute(view.padded_bytes, sizes),
                 )
-                for v in grid.views
+                for view in grid.views
             )
             zeros = at_call(*variant.zeros)
             launches.append(Launch(number, blocks, divisions, zeros, variant.aligned, views))
-            scratch = dims.maximum(scratch, own)
+            # Only where the variant may run, since a padded copy can be large.
+            unfit = dims.minimum(dims.total(zeros), 1) if views else 0
+            scratch = dims.maximum(scratch, own * (1 - unfit))
         return replace(call, launches=tuple(launches), scratch=scratch)
 
     entries = (replace(e, calls=tuple(map(with_launches, e.calls))) for e in program.entries)

@@ -8,7 +8,7 @@ enum {
 enum { TP_CU_PROCESSORS = 16, TP_CU_MAJOR = 75, TP_CU_MINOR = 76, TP_CU_MAX_DYNAMIC_SHARED = 8 };
 enum { TP_CU_RELAXED_CAPTURE = 2, TP_CU_NON_BLOCKING = 1, TP_CU_NO_TIMING = 2, TP_CU_MAPPED = 2 };
 enum { TP_CU_MAY_START_EARLY = 6 };
-enum { TP_CU_16_BITS = 1, TP_CU_SWIZZLE_128 = 3, TP_CU_FETCH_128 = 2 };
+enum { TP_CU_16_BITS = 1, TP_CU_32_BITS = 2, TP_CU_SWIZZLE_128 = 3, TP_CU_FETCH_128 = 2 };
 
 typedef struct {
     _Alignas(128) uint64_t opaque[16];

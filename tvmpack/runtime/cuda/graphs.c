@@ -14,7 +14,8 @@ typedef struct {
     uint64_t last_call;
     void *graph, *replay; /* without `replay` the entry runs plainly */
     void **words;         /* for each launch, its node and then its tensors */
-    size_t word_count, word_room, launches;
+    size_t word_count, word_room;
+    bool calls_vendor;
 } tp_graph;
 
 struct tp_graphs {
@@ -66,7 +67,6 @@ static int tp_note_launch(tp_queue *queue, const tp_cu_kernel_node *kernel, int3
     graph->words[graph->word_count++] = newest[0];
     for (int32_t i = 0; i < tensors; i++)
         graph->words[graph->word_count++] = *(void **)kernel->arguments[i];
-    graph->launches++;
     return 0;
 }
 
@@ -99,7 +99,7 @@ static bool tp_reaches_vendor(tp_run *run, const tp_vendor_call *call) {
         for (int side = 0; side < 3; side++)
             graph->pinned[i] |= run->io[i] == call->tensors[side];
     if (graph)
-        graph->launches += 2; /* its own code is slow to call, so even one gains from a graph */
+        graph->calls_vendor = true;
     return !graphs || !graphs->updating;
 }
 
@@ -118,9 +118,9 @@ static void tp_capture(tp_queue *queue, tp_graph *graph, const tp_entry *entry, 
     queue->stream = callers, queue->graphs->capturing = NULL;
     if (tp_cu.end_capture(queue->own_stream, &graph->graph))
         graph->graph = NULL;
-    /* One kernel starts sooner by itself. */
-    if (status || !graph->graph || graph->launches < 2 ||
-        tp_cu.instantiate(&graph->replay, graph->graph, 0))
+    /* One kernel starts sooner by itself, unless a vendor's code must choose it first. */
+    bool gains = run->calls_done > 1 || graph->calls_vendor;
+    if (status || !graph->graph || !gains || tp_cu.instantiate(&graph->replay, graph->graph, 0))
         graph->replay = NULL;
 }
 

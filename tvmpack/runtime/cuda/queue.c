@@ -160,15 +160,15 @@ static bool tp_queue_has(const tp_queue *queue, int32_t function) {
     return queue->device->functions[function] != NULL;
 }
 
-static int tp_encode_view(tp_cu_map *map, const tp_view *view, char *tensor) {
+static int tp_encode_view(tp_cu_map *map, const tp_view *view, char *start) {
     uint64_t shape[3], strides[2];
     for (int i = 0; i < 3; i++)
         shape[i] = (uint64_t)view->shape[i];
     for (int i = 0; i < 2; i++)
-        strides[i] = (uint64_t)view->strides[i] * 2;
+        strides[i] = (uint64_t)(view->strides[i] * view->item);
     uint32_t box[] = {view->box[0], view->box[1], 1}, steps[] = {1, 1, 1};
-    TP_CU(encode_map(map, TP_CU_16_BITS, 3, tensor + view->start * 2, shape, strides, box, steps, 0,
-                     TP_CU_SWIZZLE_128, TP_CU_FETCH_128, 0),
+    TP_CU(encode_map(map, view->item == 2 ? TP_CU_16_BITS : TP_CU_32_BITS, 3, start, shape, strides,
+                     box, steps, 0, TP_CU_SWIZZLE_128, TP_CU_FETCH_128, 0),
           "describing a matrix");
     return 0;
 }
@@ -177,8 +177,7 @@ static int tp_queue_launch(tp_queue *queue, const tp_launch_info *launch) {
     tp_grid grid = launch->grid;
     tp_cu_map maps[TP_MAX_VIEWS];
     for (int32_t i = 0; i < grid.view_count; i++) {
-        char *tensor = *(char **)launch->arguments[grid.views[i].tensor];
-        TP_TRY(tp_encode_view(launch->views[i] = &maps[i], &grid.views[i], tensor));
+        TP_TRY(tp_encode_view(launch->views[i] = &maps[i], &grid.views[i], launch->matrices[i]));
         grid.blocks = tp_min(grid.blocks, queue->device->processors);
     }
     const tp_device_function *info = &tp_gpu.functions[grid.function];

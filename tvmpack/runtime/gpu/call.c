@@ -71,7 +71,7 @@ static int tp_copy_on_device(tp_queue *queue, const tp_staging *staging, int32_t
     }
     char *strided = staging->extents[position].data;
     tp_grid grid = {TP_COPY_FUNCTION, tp_min((layout.count + 255) / 256, 1 << 16), 1, 0, NULL};
-    tp_launch_info launch = {grid, (void *[]){&dense, &strided, &layout}, 2, NULL};
+    tp_launch_info launch = {grid, (void *[]){&dense, &strided, &layout}, 2, NULL, NULL};
     return tp_queue_launch(queue, &launch);
 }
 

@@ -12,7 +12,7 @@ typedef struct {
     const char *name;
     int32_t unit, threads, shared_bytes;
 } tp_device_function;
-enum { TP_COPY_FUNCTION = 0 };
+enum { TP_COPY_FUNCTION, TP_PAD_FUNCTION };
 
 typedef struct {
     int32_t architecture;
@@ -30,10 +30,12 @@ typedef struct {
 } tp_gpu_info;
 static const tp_gpu_info tp_gpu;
 
-/* A batch of 16-bit matrices in one of a kernel's tensors, from the innermost axis outwards. */
+/* A batch of matrices in one of a kernel's tensors, from the innermost axis outwards. */
 typedef struct {
-    int32_t tensor;
-    int64_t start, shape[3], strides[2];
+    int32_t tensor, item;
+    int64_t start;
+    int64_t padded_bytes; /* unless 0, it is first copied so that its rows start on 16 bytes */
+    int64_t shape[3], strides[2];
     uint32_t box[2];
 } tp_view;
 #define TP_MAX_VIEWS 2
@@ -77,7 +79,8 @@ typedef struct {
     tp_grid grid;
     void **arguments; /* the address of each; the tensors come first */
     int32_t tensor_count;
-    void **views; /* where the driver adds their addresses */
+    void **views;          /* where the driver adds their addresses */
+    char *const *matrices; /* where each view starts */
 } tp_launch_info;
 
 /* On failure `*queue` may still have to be closed. */

@@ -102,6 +102,34 @@ static int tp_end_trace(tp_run *run) {
     return 0;
 }
 
+/* As in strided.cuh. */
+typedef struct {
+    char *to;
+    int64_t length, rows, batches, row_step, batch_step;
+} tp_padding;
+
+/* Finds where the views start, and moves those that must be padded to the scratch memory. */
+static int tp_place_views(tp_run *run, void *const *tensors, tp_view *views, char **starts) {
+    tp_padding paddings[TP_MAX_VIEWS] = {{0}};
+    char *sources[TP_MAX_VIEWS], *next = run->scratch;
+    int64_t most = 0;
+    for (int i = 0; i < TP_MAX_VIEWS; i++) {
+        tp_view *view = &views[i];
+        starts[i] = sources[i] = (char *)tensors[view->tensor] + view->start * view->item;
+        if (!view->padded_bytes)
+            continue;
+        paddings[i] = (tp_padding){next, view->shape[0] * view->item, view->shape[1], view->shape[2],
+                                   view->strides[0] * view->item, view->strides[1] * view->item};
+        view->strides[0] = (paddings[i].length + 15) / 16 * 16 / view->item;
+        view->strides[1] = view->strides[0] * view->shape[1];
+        starts[i] = next, next += view->padded_bytes;
+        most = tp_max(most, view->padded_bytes);
+    }
+    tp_grid grid = {TP_PAD_FUNCTION, tp_min((most + 4095) / 4096, 1024), TP_MAX_VIEWS, 0, NULL};
+    tp_launch_info launch = {grid, (void *[]){&sources[0], &sources[1], paddings}, 2, NULL, NULL};
+    return most ? tp_queue_launch(run->model->queue, &launch) : 0;
+}
+
 static bool tp_gpu_has(const tp_run *run, int32_t function) {
     return tp_queue_has(run->model->queue, function);
 }
@@ -126,8 +154,14 @@ static int tp_gpu_launch(tp_run *run, int32_t node, tp_grid grid, void *const *t
         int32_t node;
     } faults = {run->model->fault_on_device, node};
     next[0] = &scratch, next[1] = &faults;
-    tp_launch_info launch = {grid, arguments, tensor_count, next + 2};
     TP_TRY(tp_begin_trace(run));
+    tp_view views[TP_MAX_VIEWS];
+    char *matrices[TP_MAX_VIEWS];
+    if (grid.view_count) {
+        grid.views = memcpy(views, grid.views, sizeof views);
+        TP_TRY(tp_place_views(run, tensors, views, matrices));
+    }
+    tp_launch_info launch = {grid, arguments, tensor_count, next + 2, matrices};
     if (grid.blocks > 0)
         TP_TRY(tp_queue_launch(run->model->queue, &launch));
     return tp_end_trace(run);

@@ -47,7 +47,7 @@ def schedule(
     """`callers` are the positions of the tensors that the caller owns."""
     product = tiled_product(body.nest)
     if product:
-        plans = plan_hopper(body, product, gpu) + plan_matmul(body, product, gpu, exact)
+        plans = plan_hopper(body, product, gpu, exact) + plan_matmul(body, product, gpu, exact)
     else:
         plans = plan_loops(body, gpu)
     variants: list[Variant] = []

@@ -1,4 +1,4 @@
-"""The schedule of products of plain 16-bit matrices on sm_90. hopper.cuh has the loops."""
+"""The schedule of products of plain matrices on sm_90. hopper.cuh has the loops."""
 
 from __future__ import annotations
 
@@ -7,43 +7,61 @@ from functools import partial
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction
+from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.kernel import KernelBody
+from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
 from tvmpack.compiler.schedules.gpu.epilogue import write_epilogue
 from tvmpack.compiler.schedules.gpu.machine import Gpu
+from tvmpack.compiler.schedules.gpu.matmul import write_element
 from tvmpack.compiler.schedules.gpu.plan import MAX_EXTENT, Grid, Plan, excess
 from tvmpack.compiler.schedules.gpu.products import Matrix, as_matrix
 from tvmpack.compiler.schedules.gpu.scope import Scope
 from tvmpack.compiler.schedules.gpu.writer import index
 from tvmpack.dims import Dim
-from tvmpack.dtypes import is_half
+from tvmpack.dtypes import is_half, itemsize
 from tvmpack.program import MatrixView
 
 # As in hopper.cuh.
-_BOX, _ROWS, _THREADS, _STAGING_BYTES = 64, 128, 288, 128 * 72 * 4
-# The copy engine wants starts and strides of whole 16 bytes.
-_ALIGNED = 8
-# For each width of tile: its stages, the depth from which it pays, and the share of the
-# multiprocessors that must get a tile.
-TILES = {256: (3, 1024, 1.8), 128: (5, 1, 0.7), 64: (7, 1, 0.4)}
+_BOX, _BOX_WIDTH, _ROWS, _STAGING_BYTES = 64, 128, 128, 128 * 72 * 4
+# By the bytes of an element and the width of a tile: its stages, the depth from which it pays,
+# and the share of the multiprocessors that must get a tile.
+TILES = {
+    2: {256: (3, 1024, 1.8), 128: (5, 1, 0.7), 64: (7, 1, 0.4)},
+    4: {128: (3, 1, 0.7), 64: (5, 1, 0.4)},
+}
+# The copy engine needs rows that start on 16 bytes. Copying an operand to get them pays where each
+# of its elements is used this often.
+_PAD_FROM_USES = 192
 
 
-def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu) -> list[Plan]:
+def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -> list[Plan]:
     left = as_matrix(product.left, product, product.rows)
     right = as_matrix(product.right, product, [product.column])
     dtype, sizes = product.left.dtype, _sizes(product)
-    if not (gpu.has_hopper and left and right and is_half(dtype) and product.right.dtype == dtype):
+    if not (gpu.has_hopper and left and right and product.right.dtype == dtype):
         return []
+    if not (is_half(dtype) or (dtype == "float32" and left.by_depth and right.by_depth)):
+        return []
+    method = "TENSOR" if is_half(dtype) else "SPLIT_TF32" if exact else "TF32"
     _, rows, columns, depth = sizes
-    steps = [d for side in (left, right) for d in (side.start, side.batch_stride, side.leading)]
-    needs = [d % _ALIGNED for d in steps] + [excess(_ROWS * 3 // 4, rows)]
+    needs = [excess(_ROWS * 3 // 4, rows), *(excess(n, MAX_EXTENT) for n in sizes)]
+    for side, uses in ((left, columns), (right, rows)):
+        needs.append(dims.minimum(_unaligned(side, dtype), excess(_PAD_FROM_USES, uses)))
     plans = []
-    for width, (stages, least_depth, share) in TILES.items():
+    for width, (stages, least_depth, share) in TILES[itemsize(dtype)].items():
         tiles = _tiles(product, width)
         pays = [excess(least_depth, depth), excess(int(share * gpu.processors), tiles)]
-        pays += [excess(width * 3 // 4, columns), *(excess(n, MAX_EXTENT) for n in (*sizes, tiles))]
-        write = partial(_write, body, product, (left, right), width, stages)
-        plans.append(Plan(write, (*needs, *pays), optional=True))
+        zeros = (*needs, *pays, excess(width * 3 // 4, columns), excess(tiles, MAX_EXTENT))
+        write = partial(_write, body, product, (left, right), method, width, stages)
+        plans.append(Plan(write, zeros, optional=True))
     return plans
+
+
+def _unaligned(side: Matrix, dtype: str) -> Dim:
+    """1 or 0."""
+    steps = (side.start, side.batch_stride, side.leading)
+    rests = [dims.maximum(step % (VECTOR_BYTES // itemsize(dtype)), 0) for step in steps]
+    return dims.minimum(dims.total(rests), 1)
 
 
 def _sizes(product: Contraction) -> list[Dim]:
@@ -56,54 +74,78 @@ def _tiles(product: Contraction, width: int) -> Dim:
     return batches * dims.ceildiv(rows, _ROWS) * dims.ceildiv(columns, width)
 
 
+def _view(product: Contraction, load: Expr, side: Matrix, lines: Dim, tile: int) -> MatrixView:
+    batches, _, _, depth = _sizes(product)
+    item, batched = itemsize(load.dtype), side.batch_stride != 0
+    inner, outer = (depth, lines) if side.by_depth else (lines, depth)
+    count = batches if batched else 1
+    padded = dims.round_up(inner * item, VECTOR_BYTES) * outer * count
+    return MatrixView(
+        tensor=load.data.position,
+        item=item,
+        start=side.start,
+        shape=(inner, outer, count),
+        strides=(side.leading, side.batch_stride if batched else side.leading),
+        box=(_BOX_WIDTH // item, tile if side.by_depth else _BOX),
+        padded_bytes=padded * _unaligned(side, load.dtype),
+    )
+
+
 def _write(
     body: KernelBody,
     product: Contraction,
     sides: tuple[Matrix, Matrix],
+    method: str,
     width: int,
     stages: int,
     scope: Scope,
 ) -> Grid:
-    code, (batches, rows, columns, depth) = scope.code, _sizes(product)
-    views: list[MatrixView] = []
-    matrices = []
-    for load, side, lines, tile in zip(
-        (product.left, product.right), sides, (rows, columns), (_ROWS, width), strict=True
-    ):
-        scope.alignment.allows(_ALIGNED, tensor=load.data.position)
-        batched = side.batch_stride != 0
-        matrices.append(f"tp::hopper::Matrix<{side.by_depth:d}, {batched:d}>{{&map{len(views)}}}")
-        shape = (depth, lines) if side.by_depth else (lines, depth)
-        views.append(
-            MatrixView(
-                tensor=load.data.position,
-                start=side.start,
-                shape=(*shape, batches if batched else 1),
-                strides=(side.leading, side.batch_stride if batched else side.leading),
-                box=(_BOX, tile if side.by_depth else _BOX),
-            )
-        )
+    code, views = scope.code, []
+    operands = ((product.left, product.rows, _ROWS), (product.right, (product.column,), width))
+    for number, (side, (load, lines, tile)) in enumerate(zip(sides, operands, strict=True)):
+        scope.alignment.pointers.update({load.data.position}.intersection(scope.alignment.callers))
+        views.append(_view(product, load, side, ir.extent_of(lines), tile))
+        kind = f"tp::hopper::matrix<{side.by_depth:d}, {side.batch_stride != 0:d}>"
+        element = write_element(scope, product, load, lines)
+        code.line(f"auto side{number} = {kind}(&map{number}, {element});")
     _write_instruction(scope, product.left.dtype, width, sides)
     with_epilogue = write_epilogue(scope, body, product)
-    code.line(f"tp::hopper::matmul<{width}, {stages}>({', '.join(map(index, _sizes(product)))},")
-    code.line(f"    {', '.join(matrices)}, multiply, {with_epilogue});")
-    shared = stages * (_ROWS + width) * _BOX * 2 + _STAGING_BYTES + 1024 + 16 * stages
-    return Grid(_tiles(product, width), _THREADS, shared_bytes=shared, views=tuple(views))
+    sizes = ", ".join(map(index, _sizes(product)))
+    code.line(f"tp::hopper::matmul<tp::{method}, {width}, {stages}>(")
+    code.line(f"    {sizes}, side0, side1, multiply, {with_epilogue});")
+
+    floats = method != "TENSOR"
+    stage = (_ROWS + width + floats * width) * _BOX_WIDTH + 24
+    return Grid(
+        blocks=_tiles(product, width),
+        threads=384 if floats else 288,
+        shared_bytes=stages * stage + _STAGING_BYTES + 1024,
+        scratch_bytes=dims.total(view.padded_bytes for view in views),
+        views=tuple(views),
+    )
 
 
 def _write_instruction(scope: Scope, dtype: str, width: int, sides: tuple[Matrix, Matrix]) -> None:
     """It names each of its sums, which C++ cannot do for any width."""
-    code, count, kind = scope.code, width // 2, "bf16" if dtype == "bfloat16" else "f16"
+    code, count = scope.code, width // 2
+    if is_half(dtype):
+        shape = "k16.f32.bf16.bf16" if dtype == "bfloat16" else "k16.f32.f16.f16"
+        left, operand, inputs = "tp::uint64 left", f"%{count + 2}", '"l"(left)'
+        transposed = "".join(f", {not side.by_depth:d}" for side in sides)
+    else:
+        shape, transposed = "k8.f32.tf32.tf32", ""
+        left = "const unsigned (&left)[4]"
+        operand = f"{{{','.join(f'%{count + 2 + i}' for i in range(4))}}}"
+        inputs = ", ".join(f'"r"(left[{i}])' for i in range(4))
     lines = [range(first, first + 8) for first in range(0, count, 8)]
-    transposed = ", ".join(str(int(not side.by_depth)) for side in sides)
-    parameters = f"float (&sums)[{count}], tp::uint64 left, tp::uint64 right, int keep"
+    parameters = f"float (&sums)[{count}], {left}, tp::uint64 right, int keep"
     with code.block(f"auto multiply = []({parameters})", "};"):
-        code.line(f'asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"')
-        code.line(f'  " wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{"')
+        code.line(f'asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"')
+        code.line(f'  " wgmma.mma_async.sync.aligned.m64n{width}{shape} {{"')
         for line in lines:
             code.line(f'  "{"," * (line[0] > 0)}{",".join(f"%{i}" for i in line)}"')
-        code.line(f'  "}}, %{count}, %{count + 1}, keep, 1, 1, {transposed}; }}"')
+        code.line(f'  "}}, {operand}, %{count}, keep, 1, 1{transposed}; }}"')
         for line in lines:
             operands = ", ".join(f'"+f"(sums[{i}])' for i in line)
             code.line(f"  {',' if line[0] else ':'} {operands}")
-        code.line('  : "l"(left), "l"(right), "r"(keep));')
+        code.line(f'  : "l"(right), "r"(keep), {inputs});')

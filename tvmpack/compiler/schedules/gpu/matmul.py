@@ -84,9 +84,8 @@ def _write(
     code.line(f"typedef tp::Tile<{', '.join(map(str, shape))}> Tile;")
     sizes = ", ".join(map(index, (problem.rows, problem.columns, problem.depth)))
     code.line(f"tp::Place place = tp::place_block<Tile>({sizes});")
-    own = scope.bind_flat(product.batch, "place.batch")
-    left = _side(own, product.left, product.rows, product.depth, problem.by_depth[0], dtype)
-    right = _side(own, product.right, [product.column], product.depth, problem.by_depth[1], dtype)
+    left = _side(scope, product, product.left, product.rows, problem.by_depth[0])
+    right = _side(scope, product, product.right, [product.column], problem.by_depth[1])
     code.line(f"auto left = {left};")
     code.line(f"auto right = {right};")
     with_epilogue = write_epilogue(scope, body, product)
@@ -106,26 +105,30 @@ def _write(
     return Grid(blocks, tile.threads, choice.divisions, shared, scratch, tile.resident)
 
 
+def write_element(scope: Scope, product: Contraction, side: Expr, lines: Sequence[Axis]) -> str:
+    """Names a function that computes one element of an operand."""
+    name = scope.code.fresh("element")
+    with scope.code.block(f"auto {name} = [&](int batch, int line, int k)", "};"):
+        inner = scope.bind_flat(product.batch, "batch").bind_flat(lines, "line")
+        value = inner.bind_flat(product.depth, "k").value(side)[0]
+        scope.code.line(f"return {arithmetic.convert(value, _operand_type(product))};")
+    return name
+
+
 def _side(
-    scope: Scope,
-    side: Expr,
-    lines: Sequence[Axis],
-    depth: Sequence[Axis],
-    by_depth: bool,
-    dtype: str,
+    scope: Scope, product: Contraction, side: Expr, lines: Sequence[Axis], by_depth: bool
 ) -> str:
     """Writes the functions that read one operand, and returns the `tp::Side` that holds them."""
-    code, element = scope.code, scope.code.fresh("element")
-    with code.block(f"auto {element} = [&](int line, int k)", "};"):
-        value = scope.bind_flat(lines, "line").bind_flat(depth, "k").value(side)[0]
-        code.line(f"return {arithmetic.convert(value, dtype)};")
+    code, depth, dtype = scope.code, product.depth, _operand_type(product)
+    element = write_element(scope, product, side, lines)
     found = _padded_load(side) if side.dtype == dtype else None
     if found is None:
         return f"tp::side<{by_depth:d}, 0>({element}, 0)"
 
     (load, conditions), address = found, code.fresh("address")
     with code.block(f"auto {address} = [&](int line, int k, bool &present)", "};"):
-        inner = scope.bind_flat(lines, "line").bind_flat(depth, "k")
+        inner = scope.bind_flat(product.batch, "place.batch")
+        inner = inner.bind_flat(lines, "line").bind_flat(depth, "k")
         for condition in conditions:
             code.line(f"present &= {inner.value(condition)[0]};")
         code.line(f"return t{load.data.position} + ({index(inner.dim(load.offset))});")

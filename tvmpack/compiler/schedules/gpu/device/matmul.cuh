@@ -14,7 +14,7 @@ struct Tile {
   static constexpr int SUMS_PITCH = COLUMNS + 8;
 };
 
-// `address(line, k, present)` may clear `present`, for padding.
+// `element(batch, line, k)` computes one. `address(line, k, present)` may clear `present`, for padding.
 template <bool BY_DEPTH_, int LANES_, class Element, class Address> struct Side {
   static constexpr bool BY_DEPTH = BY_DEPTH_;
   static constexpr int LANES = LANES_;
@@ -76,9 +76,10 @@ TP_DEVICE void multiply_tile(Place place, L left, R right) {
     }
     if (k + AHEAD < stop) {
       T *to = stages + filling * STAGE;
-      Left::template fetch<Tile::THREADS>(to, left, place.row, place.rows, k + AHEAD, place.depth);
-      Right::template fetch<Tile::THREADS>(to + Left::SIZE, right, place.column, place.columns,
-                                           k + AHEAD, place.depth);
+      Left::template fetch<Tile::THREADS>(to, left, place.batch, place.row, place.rows, k + AHEAD,
+                                          place.depth);
+      Right::template fetch<Tile::THREADS>(to + Left::SIZE, right, place.batch, place.column,
+                                           place.columns, k + AHEAD, place.depth);
     }
 #if TP_TENSOR_CORES
     commit_copies();
@@ -133,6 +134,18 @@ template <int LANES, class Finish> TP_DEVICE Epilogue<LANES, Finish> epilogue(Fi
   return {finish};
 }
 
+// Splitting makes NaN of an infinite operand, and of one close to the largest float32. Such sums
+// are rare, and are done again this way.
+template <class L, class R>
+TP_DEVICE float plain_sum(L left, R right, Place place, int row, int column) {
+  float sum = 0;
+#pragma unroll 1
+  for (int k = 0; k < place.depth && sum == sum; k++)
+    sum = fmaf(convert<float>(left.element(place.batch, row, k)),
+               convert<float>(right.element(place.batch, column, k)), sum);
+  return sum;
+}
+
 // Takes the sums that `multiply_tile` left.
 template <class Tile, Method METHOD, class Sum, bool DIVIDED, class L, class R, class E>
 TP_DEVICE void finish_tile(Place place, Scratch scratch, L left, R right, E epilogue) {
@@ -172,8 +185,6 @@ TP_DEVICE void finish_tile(Place place, Scratch scratch, L left, R right, E epil
     epilogue.finish(place.batch, place.row + row, place.column + column, sums);
   });
 
-  // Splitting makes NaN of an infinite operand, and of one close to the largest float32. Such
-  // sums are rare, and are done again the plain way.
   if constexpr (METHOD == SPLIT_TF32) {
     constexpr int ACROSS = Tile::COLUMNS / LANES;
     int column = place.column + threadIdx.x % ACROSS * LANES;
@@ -182,14 +193,8 @@ TP_DEVICE void finish_tile(Place place, Scratch scratch, L left, R right, E epil
     for (int row = place.row + threadIdx.x / ACROSS; row < stop; row += Tile::THREADS / ACROSS) {
       Pack<Sum, LANES> sums = all_sums(row - place.row, column - place.column);
 #pragma unroll
-      for (int i = 0; i < LANES; i++) {
-        if (sums.lane[i] * 0 == 0) continue;
-        float sum = 0;
-#pragma unroll 1
-        for (int k = 0; k < place.depth && sum == sum; k++)
-          sum = fmaf(left.element(row, k), right.element(column + i, k), sum);
-        sums.lane[i] = sum;
-      }
+      for (int i = 0; i < LANES; i++)
+        if (sums.lane[i] * 0 != 0) sums.lane[i] = plain_sum(left, right, place, row, column + i);
       epilogue.finish(place.batch, row, column, sums);
     }
   }

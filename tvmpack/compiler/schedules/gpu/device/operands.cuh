@@ -14,7 +14,8 @@ template <class T, int LINES, int DEPTH, bool BY_DEPTH, int LANES> struct Operan
 
   // Lines past the end repeat the last, and their sums are dropped. Depth past the end is zeros.
   template <int THREADS, class Side>
-  static TP_DEVICE void fetch(T *tile, Side side, int first_line, int lines, int first_k, int depth) {
+  static TP_DEVICE void fetch(T *tile, Side side, int batch, int first_line, int lines, int first_k,
+                              int depth) {
     constexpr int STEP = LANES ? LANES : 1, ACROSS = (BY_DEPTH ? DEPTH : LINES) / STEP;
     constexpr int CHUNKS = LINES * DEPTH / STEP, TURNS = (CHUNKS + THREADS - 1) / THREADS;
     static_assert(THREADS % ACROSS == 0);
@@ -35,7 +36,7 @@ template <class T, int LINES, int DEPTH, bool BY_DEPTH, int LANES> struct Operan
         int k = first_k + (BY_DEPTH ? inner : along);
         bool present = k < depth;
         if constexpr (LANES == 0) {
-          loaded[turn].lane[0] = present ? side.element(line, k) : T{};
+          loaded[turn].lane[0] = present ? side.element(batch, line, k) : T{};
         } else {
           const T *from = side.address(line, k, present);
 #if TP_TENSOR_CORES

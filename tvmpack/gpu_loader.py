@@ -108,7 +108,13 @@ class _ShortWay:
         self._objects = [None, False, tuple, torch.Tensor, torch.nn.Parameter, torch.Tensor.is_neg]
         self._objects += ["requires_grad", quicker, dtypes]
         functions = [getattr(ctypes.pythonapi, function) for function in _PYTHON_FUNCTIONS]
-        words: list[Any] = [library._handle, self._name, exchange, *map(id, self._objects), *functions]
+        words: list[Any] = [
+            library._handle,
+            self._name,
+            exchange,
+            *map(id, self._objects),
+            *functions,
+        ]
         self.settings = (c_void_p * len(words))(*(ctypes.cast(word, c_void_p) for word in words))
         self.call = library._api.function(
             "python_call", py_object, c_void_p, py_object, py_object, kind=ctypes.PYFUNCTYPE

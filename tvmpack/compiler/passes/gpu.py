@@ -12,6 +12,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction, is_move
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.passes import vendor
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
 from tvmpack.compiler.passes.fuse import fuse_producers, inline_moves
@@ -81,7 +82,8 @@ def _inline_padding(graph: Graph, across_operators: bool) -> None:
         if padding.op != "guard" or not is_move(padding) or producer.out in graph.outputs:
             continue
         loads = ir.find(padding, "load")
-        if len(loads) != 1 or loads[0].data.order != producer.out.order:
+        reorders = any(scattered(load, axis) for load in loads for axis in producer.loops[-1:])
+        if len(loads) != 1 or (producer.pinned and reorders):
             continue
         for user in readers.get(producer.out, []):
             if isinstance(user, Stage) and (across_operators or user.origins == producer.origins):

@@ -101,8 +101,7 @@ static int tp_grow_arena(tp_queue *queue, size_t bytes) {
 /* The caller's graph may run at any time, beside our later calls, so it owns an arena. */
 static int tp_arena_in_capture(tp_queue *queue, size_t bytes, char **arena) {
     TP_CU(allocate_later(arena, bytes, queue->stream), "joining the caller's capture");
-    queue->captured_arena = *arena;
-    TP_CU(fill(*arena, 0, TP_COUNTER_BYTES, queue->stream), "joining the caller's capture");
+    queue->captured_arena = queue->unset_counters = *arena;
     return 0;
 }
 
@@ -142,7 +141,7 @@ static int tp_queue_end(tp_queue *queue) {
         result = tp_cu.release_later(queue->captured_arena, queue->stream);
     if (queue->uses_arena)
         result = tp_cu.record_event(queue->arena_free, queue->stream);
-    queue->captured_arena = NULL;
+    queue->captured_arena = queue->unset_counters = NULL;
     tp_leave(queue->entered);
     return tp_cu_check(result, "running kernels");
 }
@@ -175,6 +174,10 @@ static int tp_encode_view(tp_cu_map *map, const tp_view *view, char *start) {
 
 static int tp_queue_launch(tp_queue *queue, const tp_launch_info *launch) {
     tp_grid grid = launch->grid;
+    if (queue->unset_counters && grid.divisions > 1 && grid.function != TP_PAD_FUNCTION) {
+        TP_CU(fill(queue->unset_counters, 0, TP_COUNTER_BYTES, queue->stream), "clearing counters");
+        queue->unset_counters = NULL;
+    }
     tp_cu_map maps[TP_MAX_VIEWS];
     for (int32_t i = 0; i < grid.view_count; i++) {
         TP_TRY(tp_encode_view(launch->views[i] = &maps[i], &grid.views[i], launch->matrices[i]));

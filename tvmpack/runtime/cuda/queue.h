@@ -20,6 +20,7 @@ struct tp_queue {
     bool entered, uses_arena;
     bool in_callers_capture;
     char *captured_arena;
+    char *unset_counters; /* its start, until a kernel needs them */
 
     tp_graphs *graphs; /* NULL unless it replays */
     void *cublas, *cudnn;

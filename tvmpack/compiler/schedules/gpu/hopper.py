@@ -30,8 +30,8 @@ TILES = {
     4: {128: (3, 1, 0.7), 64: (5, 1, 0.4)},
 }
 # The copy engine needs rows that start on 16 bytes. Copying an operand to get them pays where each
-# of its elements is used this often.
-_PAD_FROM_USES = 192
+# of its elements is used this often. The other schedule fetches a short float32 depth well.
+_PAD_FROM_USES, _PAD_FLOATS_FROM_DEPTH = 192, 64
 
 
 def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -> list[Plan]:
@@ -45,8 +45,9 @@ def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -
     method = "TENSOR" if is_half(dtype) else "SPLIT_TF32" if exact else "TF32"
     _, rows, columns, depth = sizes
     needs = [excess(_ROWS * 3 // 4, rows), *(excess(n, MAX_EXTENT) for n in sizes)]
+    shallow = excess(_PAD_FLOATS_FROM_DEPTH, depth) if dtype == "float32" else 0
     for side, uses in ((left, columns), (right, rows)):
-        needs.append(dims.minimum(_unaligned(side, dtype), excess(_PAD_FROM_USES, uses)))
+        needs.append(dims.minimum(_unaligned(side, dtype), excess(_PAD_FROM_USES, uses) + shallow))
     plans = []
     for width, (stages, least_depth, share) in TILES[itemsize(dtype)].items():
         tiles = _tiles(product, width)

@@ -2,7 +2,7 @@
 
 typedef struct {
     int users;
-    int index, handle, processors;
+    int index, handle, processors, most_shared;
     void *context;
     void **modules, **functions;
     char *weights;
@@ -60,6 +60,9 @@ static int tp_load_kernels(tp_device *device) {
     TP_CU(device_attribute(&device->processors, TP_CU_PROCESSORS, device->handle),
           "asking about the GPU");
     device->starts_early = image->architecture >= 90 && tp_cu_version >= 12030;
+    if (device->starts_early)
+        TP_CU(device_attribute(&device->most_shared, TP_CU_MOST_SHARED, device->handle),
+              "asking about the GPU");
     device->modules = calloc((size_t)tp_gpu.unit_count, sizeof(void *));
     device->functions = calloc((size_t)tp_gpu.function_count, sizeof(void *));
     if (!device->modules || !device->functions)
@@ -77,8 +80,9 @@ static int tp_load_kernels(tp_device *device) {
             continue;
         TP_CU(find_function(function, device->modules[wanted->unit], wanted->name),
               "loading the kernels");
-        if (wanted->shared_bytes > 48 * 1024)
-            TP_CU(set_attribute(*function, TP_CU_MAX_DYNAMIC_SHARED, wanted->shared_bytes),
+        int shared = device->starts_early ? device->most_shared : wanted->shared_bytes;
+        if (shared > 48 * 1024)
+            TP_CU(set_attribute(*function, TP_CU_MAX_DYNAMIC_SHARED, shared),
                   "reserving shared memory");
     }
     return 0;

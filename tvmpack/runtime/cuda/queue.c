@@ -172,6 +172,14 @@ static int tp_encode_view(tp_cu_map *map, const tp_view *view, char *start) {
     return 0;
 }
 
+/* A kernel that starts early finds only some multiprocessors free, and would crowd all its blocks
+ * onto those. A small grid of products therefore asks for shared memory that it does not use. */
+static unsigned tp_shared_bytes(const tp_device *device, int32_t needed, int64_t blocks) {
+    int64_t each = (blocks + device->processors - 1) / device->processors;
+    bool spreads = device->starts_early && needed > 8192 && each <= 8;
+    return (unsigned)tp_max(needed, spreads ? (device->most_shared + 1024) / (each + 1) + 128 : 0);
+}
+
 static int tp_queue_launch(tp_queue *queue, const tp_launch_info *launch) {
     tp_grid grid = launch->grid;
     if (queue->unset_counters && grid.divisions > 1 && grid.function != TP_PAD_FUNCTION) {
@@ -188,7 +196,8 @@ static int tp_queue_launch(tp_queue *queue, const tp_launch_info *launch) {
         .function = queue->device->functions[grid.function],
         .grid = {(unsigned)grid.blocks, (unsigned)grid.divisions, 1},
         .block = {(unsigned)info->threads, 1, 1},
-        .shared_bytes = (unsigned)info->shared_bytes,
+        .shared_bytes =
+            tp_shared_bytes(queue->device, info->shared_bytes, grid.blocks * grid.divisions),
         .arguments = launch->arguments,
     };
     return tp_submit(queue, &kernel, launch->tensor_count);

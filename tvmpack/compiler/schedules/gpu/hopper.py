@@ -23,12 +23,14 @@ from tvmpack.program import MatrixView
 
 # As in hopper.cuh.
 _BOX, _BOX_WIDTH, _ROWS, _STAGING_BYTES = 64, 128, 128, 128 * 72 * 4
-# By the bytes of an element and the width of a tile: its stages, the depth from which it pays,
-# and the share of the multiprocessors that must get a tile.
-TILES = {
-    2: {256: (3, 1024, 1.8), 128: (5, 1, 0.7), 64: (7, 1, 0.4)},
-    4: {128: (3, 1, 0.7), 64: (5, 1, 0.4)},
-}
+# By the bytes of an element, the widths of tiles and their stages.
+STAGES = {2: {256: 3, 128: 5, 64: 7}, 4: {128: 3, 64: 5}}
+# A tile takes about this percentage of the time of one that is twice as wide.
+_NARROWER_TIME = 63
+# The widest has too few stages to hide its epilogue.
+_WIDEST_FROM_DEPTH = 1024
+# With a short depth, 16-bit products gain although they leave more multiprocessors idle.
+_SHORT_DEPTH = 768
 # The copy engine needs rows that start on 16 bytes. Copying an operand to get them pays where each
 # of its elements is used this often. The other schedule fetches a short float32 depth well.
 _PAD_FROM_USES, _PAD_FLOATS_FROM_DEPTH = 192, 64
@@ -44,14 +46,27 @@ def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -
         return []
     method = "TENSOR" if is_half(dtype) else "SPLIT_TF32" if exact else "TF32"
     _, rows, columns, depth = sizes
-    needs = [excess(_ROWS * 3 // 4, rows), *(excess(n, MAX_EXTENT) for n in sizes)]
+    needs = [
+        excess(1, depth),
+        excess(_ROWS * 3 // 8 if is_half(dtype) else _ROWS * 3 // 4, rows),
+        *(excess(n, MAX_EXTENT) for n in sizes),
+    ]
     shallow = excess(_PAD_FLOATS_FROM_DEPTH, depth) if dtype == "float32" else 0
     for side, uses in ((left, columns), (right, rows)):
         needs.append(dims.minimum(_unaligned(side, dtype), excess(_PAD_FROM_USES, uses) + shallow))
     plans = []
-    for width, (stages, least_depth, share) in TILES[itemsize(dtype)].items():
+    widths = STAGES[itemsize(dtype)]
+    for width, stages in widths.items():
         tiles = _tiles(product, width)
-        pays = [excess(least_depth, depth), excess(int(share * gpu.processors), tiles)]
+        few = excess(gpu.processors // 3, tiles)
+        short = excess(gpu.processors // 6, tiles) + excess(depth, _SHORT_DEPTH)
+        pays = [dims.minimum(few, short) if is_half(dtype) else few]
+        if width // 2 in widths:
+            own, narrower = (
+                dims.ceildiv(_tiles(product, w), gpu.processors) for w in (width, width // 2)
+            )
+            pays += [excess(100 * own, _NARROWER_TIME * narrower)]
+        pays += [excess(_WIDEST_FROM_DEPTH, depth)] * (width == 256)
         zeros = (*needs, *pays, excess(width * 3 // 4, columns), excess(tiles, MAX_EXTENT))
         write = partial(_write, body, product, (left, right), method, width, stages)
         plans.append(Plan(write, zeros, optional=True))

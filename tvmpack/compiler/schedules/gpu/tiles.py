@@ -66,36 +66,30 @@ class Choice:
 
 
 LARGE = Tile(128, 64, 128, 64, 32, 1, 2, 3)
-MEDIUM = Tile(64, 64, 128, 32, 32, 1, 3, 4)
+MEDIUM = Tile(64, 64, 128, 32, 32, 2, 4, 2)
+NARROW = Tile(64, 32, 128, 32, 32, 2, 4, 4)
 SMALL = Tile(32, 32, 256, 32, 32, 4, 3, 3)
 FLAT = Tile(16, 32, 256, 16, 32, 4, 4, 3)
-
-# Roughly, in cycles: a fetch from the second-level cache, and handing sums to another block.
-_LATENCY, _HANDOVER = 700, 3500
-# For each multiprocessor and cycle.
-_FETCHED_BYTES, _MULTIPLIED_BYTES = 40, 2000
 
 
 def choose_tiles(problem: Problem, gpu: Gpu) -> list[Choice]:
     """The first whose `zeros` hold is used."""
-    # Sums of 64 bits would not fit the registers with the larger tile.
-    shapes = [LARGE] * (problem.sum_item <= 4) + [MEDIUM, SMALL, FLAT]
-    tiles = [tile for shape in shapes if (tile := _fitted(shape, problem, gpu))]
+    fitted = {t: _fitted(t, problem, gpu) for t in (LARGE, MEDIUM, NARROW, SMALL, FLAT)}
+    # Sums of 64 bits would not fit the registers with the largest.
+    tiles = {t: own for t, own in fitted.items() if own and (t != LARGE or problem.sum_item <= 4)}
     sizes = (problem.batches, problem.rows, problem.columns, problem.depth)
     if all(isinstance(size, int) for size in sizes):
-        options = [Choice(tile, n) for tile in tiles for n in _divisions(problem, tile)]
-        return [min(options, key=lambda choice: _cycles(problem, gpu, choice))]
+        options = [Choice(tile, n) for tile in tiles.values() for n in _divisions(problem, tile)]
+        return [min(options, key=lambda choice: _microseconds(problem, gpu, choice))]
 
-    def wasteful(tile: Tile) -> Dim:
-        return excess(tile.rows * 3 // 4, problem.rows) + excess(
-            tile.columns * 3 // 4, problem.columns
-        )
-
-    smallest = tiles[-1 if dims.at_most(problem.rows, FLAT.rows) else -2]
-    choices = [
-        Choice(tile, 1, (excess(gpu.processors * fill, problem.blocks(tile)), wasteful(tile)))
-        for tile, fill in zip(tiles[:-2][::-1], (1, 2), strict=False)
-    ][::-1]
+    choices = []
+    for tile, fill in ((tiles.get(LARGE), 2.0), (tiles.get(MEDIUM), 0.75)):
+        if tile:
+            zeros = [excess(int(gpu.processors * fill), problem.blocks(tile))]
+            zeros += [excess(tile.rows * 3 // 4, problem.rows)]
+            zeros += [excess(tile.columns * 3 // 4, problem.columns)]
+            choices.append(Choice(tile, 1, tuple(zeros)))
+    smallest = tiles[FLAT if dims.at_most(problem.rows, FLAT.rows) else SMALL]
     parts = dividing(problem.blocks(smallest), gpu.processors, problem.turns(smallest) // 4)
     return [*choices, Choice(smallest, parts)]
 
@@ -108,7 +102,7 @@ def _fitted(tile: Tile, problem: Problem, gpu: Gpu) -> Tile | None:
     while problem.shared_bytes(tile) > gpu.shared_bytes and tile.stages > 2:
         tile = replace(tile, stages=tile.stages - 1)
     if problem.sum_item > 4:
-        tile = replace(tile, resident=2)
+        tile = replace(tile, resident=256 // tile.threads)
     return tile if problem.shared_bytes(tile) <= gpu.shared_bytes else None
 
 
@@ -118,15 +112,14 @@ def _divisions(problem: Problem, tile: Tile) -> list[int]:
     return [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128) if n <= most]
 
 
-def _cycles(problem: Problem, gpu: Gpu, choice: Choice) -> float:
+def _microseconds(problem: Problem, gpu: Gpu, choice: Choice) -> float:
+    """Fitted to ResNet-50's layers on an H200, leaving out what all choices cost alike."""
     tile, divisions = choice.tile, dims.estimate(choice.divisions)
     blocks = math.ceil(dims.estimate(problem.blocks(tile)) * divisions / gpu.processors)
     turns = math.ceil(dims.estimate(problem.turns(tile)) / divisions)
-    fetch = (tile.rows + tile.columns) * tile.depth_bytes / _FETCHED_BYTES
-    multiply = tile.rows * tile.columns * tile.depth_bytes * problem.products / _MULTIPLIED_BYTES
-    # Small warp tiles spend more instructions on their operands.
-    multiply *= 1 + 8 / tile.warp_rows + 8 / tile.warp_columns
-    alone = turns * max(fetch + multiply, _LATENCY / (tile.stages - 1)) + 2 * _LATENCY
-    together = blocks * (turns * max(fetch, multiply) + tile.rows * tile.columns / 8)
-    handover = _HANDOVER + divisions * tile.rows * tile.columns / 10 if divisions > 1 else 0
-    return max(alone * math.ceil(blocks / tile.resident), together + 2 * _LATENCY) + handover
+    area = tile.rows * tile.columns
+    fetched = turns * (tile.rows + tile.columns) * tile.depth_bytes
+    multiplied = turns * area * tile.depth_bytes * problem.products
+    shared = blocks * (fetched / 62e3 + multiplied / 4.7e6 + area * tile.slices / 35e3)
+    handover = 2.3 + divisions * area / 9.5e3 if divisions > 1 else 0
+    return shared + multiplied / tile.threads / 32e3 + handover

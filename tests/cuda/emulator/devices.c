@@ -87,8 +87,10 @@ int cuDeviceGetName(char *name, int room, int device) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    enum { PROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+    enum { PROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED = 97 };
     ENTER_WITH(false);
+    if (attribute == MOST_SHARED)
+        return *value = 99 * 1024, 0;
     REQUIRE(attribute == PROCESSORS || attribute == MAJOR || attribute == MINOR, INVALID_VALUE);
     int architecture = (int)mock.architectures[device];
     *value = attribute == MAJOR ? architecture / 10 : attribute == MINOR ? architecture % 10 : 4;

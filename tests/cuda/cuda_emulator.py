@@ -141,7 +141,7 @@ class Gpu:
 
 
 class Tensor:
-    """In the mock's memory, `shift` elements before a guard page. It starts as NaNs."""
+    """In the mock's memory, `shift` elements before a guard page. It starts as garbage."""
 
     def __init__(self, gpu, shape, dtype, device, shift):
         self._gpu, self._device, self._host = gpu, device, np.empty(shape, dtype)

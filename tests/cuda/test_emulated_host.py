@@ -211,10 +211,12 @@ def test_calls_only_enqueue_and_streams_take_turns_with_the_arena(gpu, bundle, c
     library, streams = tvmpack.load(bundle, cuda_graph=cuda_graph), [gpu.stream(), gpu.stream()]
     # The last one outgrows the arena while the others still need it.
     calls = [Call(gpu, rows, seed) for seed, rows in enumerate([5] * 6 + [300])]
+    works(library, 5)  # so that the streams start in step
+    kernels = gpu.state.kernels_run[0]
     with gpu.counting() as grown:
         for turn, call in enumerate(calls):
             call.on_stream(library, streams[turn % 2])
-    assert "waits" not in grown and not gpu.state.kernels_run[0]
+    assert "waits" not in grown and gpu.state.kernels_run[0] == kernels
     gpu.call("cuCtxSynchronize")
     for call in calls:
         call.check()

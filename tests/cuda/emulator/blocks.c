@@ -9,7 +9,7 @@
 #include "device.h"
 
 enum { MAX_THREADS = 1024, MAX_COPIES = 512, STACK = 256 << 10, GUARD = 256 << 10 };
-enum { MAX_SHARED = 256 << 10, POISON = 0xff };
+enum { MAX_SHARED = 256 << 10 };
 
 /* For the compiler's own setjmp. swapcontext makes a system call for each switch, and libc's longjmp
  * upsets fortified and sanitized programs. */
@@ -36,6 +36,8 @@ static const emu_kernel *running;
 static void **running_arguments;
 static char *shared, *shared_end;
 static bool votes, outcome;
+/* In turn NaNs, which survive a product with zero, and numbers, which no kernel notices. */
+static int poison;
 
 void emu_fault(const char *what) {
     fprintf(stderr, "emulated GPU: %s (block %u,%u, thread %u)\n", what, blockIdx.x, blockIdx.y,
@@ -108,7 +110,7 @@ static bool run_warp(unsigned first, unsigned backwards) {
 }
 
 static void run_block(unsigned backwards) {
-    memset(shared, POISON, (size_t)(shared_end - shared));
+    memset(shared, poison, (size_t)(shared_end - shared));
     for (unsigned i = 0; i < blockDim.x; i++)
         fibers[i].state = RUNNABLE, fibers[i].copy_count = fibers[i].group = 0;
     unsigned warps = (blockDim.x + 31) / 32;
@@ -133,6 +135,7 @@ void emu_run_grid(const emu_kernel *kernel, void **arguments, dim3 grid, dim3 bl
     for (size_t turn = 0; turn < count; turn++) {
         size_t number = (start + turn) % count;
         blockIdx = (dim3){(unsigned)(number % grid.x), (unsigned)(number / grid.x), 0};
+        poison = (grids + turn) % 3 ? EMU_GARBAGE : 0xff;
         run_block((grids + turn) % 2);
     }
 }
@@ -163,7 +166,7 @@ void emu_copy_async(void *to, const void *from, int bytes, bool present) {
     *next = (copy){.to = to, .bytes = bytes, .group = own->group};
     if (present)
         memcpy(next->data, from, (size_t)bytes);
-    memset(to, POISON, (size_t)bytes);
+    memset(to, poison, (size_t)bytes);
 }
 
 void emu_commit_copies(void) { fibers[threadIdx.x].group++; }

@@ -14,6 +14,9 @@ typedef struct {
     void (*call)(void **arguments);
 } emu_kernel;
 
+/* The bytes of unset memory. Split products redo sums that are NaN, which would hide a fault. */
+enum { EMU_GARBAGE = 0x4b };
+
 /* Ends the process, for what would be a fault or undefined on a GPU. */
 __attribute__((noreturn)) void emu_fault(const char *what);
 

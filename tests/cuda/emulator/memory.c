@@ -1,12 +1,12 @@
-/* Device memory. Each allocation starts as NaNs and ends at a guard page, and no address is used
- * twice. */
+/* Device memory. Each allocation starts as garbage and ends at a guard page, and no address is
+ * used twice. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "mock.h"
 
-enum { PAGE = 64 << 10, GUARD = 1 << 20, POISON = 0xff };
+enum { PAGE = 64 << 10, GUARD = 1 << 20 };
 
 typedef struct allocation {
     struct allocation *next;
@@ -48,7 +48,7 @@ int mock_allocate(char **memory, size_t bytes, size_t alignment) {
     size_t span = (padded + PAGE - 1) / PAGE * PAGE;
     char *pages = reserve(NULL, span + 2 * GUARD) + GUARD;
     mprotect(pages, span, PROT_READ | PROT_WRITE);
-    memset(pages, POISON, span);
+    memset(pages, EMU_GARBAGE, span);
     mprotect(pages, span, PROT_NONE);
     allocation *made = malloc(sizeof *made);
     *made = (allocation){allocations, pages, pages + span - padded, span, bytes, mock_device()};
@@ -61,7 +61,7 @@ void mock_release(char *memory) {
     allocation **at = holding(memory, 1), *own = *at;
     mprotect(own->pages, own->span, PROT_READ);
     for (char *before = own->pages; before < own->start; before++)
-        if (*before != (char)POISON)
+        if (*before != EMU_GARBAGE)
             emu_fault("something has written before the start of an allocation");
     reserve(own->pages, own->span);
     mock.bytes -= (int64_t)own->bytes, mock.allocations--;
@@ -117,7 +117,7 @@ int cuMemAllocAsync(char **memory, size_t bytes, void *stream) {
     if (error || !capture)
         return error;
     capture->owned[capture->owned_count++] = *memory, capture->unreleased++;
-    transfer spoil = {*memory, NULL, bytes, POISON};
+    transfer spoil = {*memory, NULL, bytes, EMU_GARBAGE};
     return mock_enqueue(stream, mock_work(fill, &spoil, sizeof spoil));
 }
 
@@ -138,7 +138,7 @@ int cuMemHostAlloc(void **memory, size_t bytes, unsigned flags) {
     ENTER;
     REQUIRE(bytes <= PAGE && flags == MAPPED, NOT_SUPPORTED);
     mprotect(*memory = reserve(NULL, PAGE), PAGE, PROT_READ | PROT_WRITE);
-    memset(*memory, POISON, bytes);
+    memset(*memory, EMU_GARBAGE, bytes);
     mock.objects++;
     return 0;
 }

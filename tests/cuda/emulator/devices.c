@@ -86,11 +86,16 @@ int cuDeviceGetName(char *name, int room, int device) {
     return 0;
 }
 
+int mock_most_shared(int device) {
+    int64_t own = mock.architectures[device];
+    return (own == 75 ? 64 : own == 80 || own == 87 ? 163 : own == 90 ? 227 : 99) << 10;
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     enum { PROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED = 97 };
     ENTER_WITH(false);
     if (attribute == MOST_SHARED)
-        return *value = 99 * 1024, 0;
+        return *value = mock_most_shared(device), 0;
     REQUIRE(attribute == PROCESSORS || attribute == MAJOR || attribute == MINOR, INVALID_VALUE);
     int architecture = (int)mock.architectures[device];
     *value = attribute == MAJOR ? architecture / 10 : attribute == MINOR ? architecture % 10 : 4;

@@ -61,9 +61,7 @@ int cuModuleGetFunction(struct function **found, module *own, const char *name) 
 int cuFuncSetAttribute(struct function *function, int attribute, int bytes) {
     enum { MAX_DYNAMIC_SHARED = 8 };
     ENTER;
-    int64_t own = mock.architectures[function->device];
-    int kilobytes = own == 75 ? 64 : own == 80 || own == 87 ? 163 : own == 90 ? 227 : 99;
-    REQUIRE(attribute == MAX_DYNAMIC_SHARED && bytes <= kilobytes << 10, INVALID_VALUE);
+    REQUIRE(attribute == MAX_DYNAMIC_SHARED && bytes <= mock_most_shared(function->device), INVALID_VALUE);
     function->max_shared = (unsigned)bytes;
     return 0;
 }
@@ -146,5 +144,12 @@ int cuLaunchKernelEx(const configuration *c, struct function *function, void **a
     return submit((launch){function, c->grid, c->block, c->shared_bytes, arguments, extra}, c->stream);
 }
 
-/* Only hopper.cuh uses it, which is left to real GPUs. */
-int cuTensorMapEncodeTiled(void) { return mock_refuse(NOT_SUPPORTED, __func__, "a real GPU"); }
+/* It only checks, since no emulated kernel reads the map. */
+int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *start, const uint64_t *shape,
+                           const uint64_t *strides) {
+    ENTER;
+    REQUIRE(type && (uintptr_t)map % 64 == 0 && (uintptr_t)start % 16 == 0, INVALID_VALUE);
+    for (unsigned i = 0; i < rank; i++)
+        REQUIRE(shape[i] && (i == 0 || strides[i - 1] % 16 == 0), INVALID_VALUE);
+    return 0;
+}

@@ -38,6 +38,7 @@ void mock_leave(int *unused);
     return mock_refuse(error, __func__, #condition)
 int mock_refuse(int error, const char *function, const char *condition);
 int mock_device(void);
+int mock_most_shared(int device);
 
 /* memory.c */
 int mock_allocate(char **memory, size_t bytes, size_t alignment);

@@ -16,7 +16,17 @@ CHECKS = ("-fsanitize=alignment,bounds,integer-divide-by-zero", "-fno-sanitize-r
 OPTIONS = ("-std=c++17", "-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-nostdinc++")
 
 
+def without_bodies(source):
+    """hopper.cuh is left to real GPUs. Its kernels can be launched here, and do nothing."""
+    headings = re.findall(r"^TP_KERNEL\(\d+, \d+\)[^{]*", source, re.MULTILINE)
+    prelude = source[: source.index("namespace tp::hopper")]
+    types = "#define __grid_constant__\nnamespace tp::hopper { struct Map { char all[128]; }; }"
+    return "\n".join([prelude, types, *(f"{heading}{{}}" for heading in headings), ""])
+
+
 def for_host(source):
+    if "namespace tp::hopper" in source:
+        source = without_bodies(source)
     real = HARDWARE.read_text()
     assert real in source
     macros = real[: real.index("namespace tp {")]

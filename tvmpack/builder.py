@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +16,12 @@ from tvmpack.emit import graph_json, header, manifest, params, source
 from tvmpack.errors import InputError, TvmpackError
 from tvmpack.job import Job
 from tvmpack.program import Program
+from tvmpack.toolchain import vendor
+from tvmpack.toolchain.audit import Needs
 from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.linker import Linker
 from tvmpack.toolchain.probe import probe
+from tvmpack.triple import parse_version, version_text
 
 # Told a target's name and what is being done for it.
 Progress = Callable[[str, str], None]
@@ -79,8 +83,10 @@ def build_job(job: Job, report: Callable[[str], None], use_cache: bool = True) -
 def check_job(job: Job) -> None:
     """Everything that can be found wrong without compiling a kernel."""
     with tempfile.TemporaryDirectory(prefix="tvmpack-") as temporary:
-        probe(Linker(Driver.for_job(job, Path(temporary))), with_cxx=bool(job.toolchain.cxx))
-    worker.call("check_job", job)
+        linker = Linker(Driver.for_job(job, Path(temporary)))
+        probe(linker, with_cxx=bool(job.toolchain.cxx))
+        regions = worker.call("check_job", job)
+        vendor.build_parts(job, linker, {f"region{i}": r for i, r in enumerate(regions)})
 
 
 def _write_bundle(
@@ -91,6 +97,10 @@ def _write_bundle(
     folder: Path,
     report: Callable[[str], None],
 ) -> None:
+    if program.offloads:
+        report("compiling offloads")
+    parts = vendor.build_parts(job, linker, program.regions)
+    parts.copy_into(folder)
     report("writing weights")
     layout = params.write_params(program, folder / job.files.params)
     header_text = header.header_text(program)
@@ -107,6 +117,14 @@ def _write_bundle(
     )
     exports = source.exported_symbols(program, static=job.static)
     compiled = linker.compile(main, hidden=not job.static)
-    needs = linker.link(job, [compiled], objects, exports, folder)
+    needs = linker.link(job, [compiled], [*objects, *parts.objects], exports, folder, parts.flags)
+    needs = _with_vendors(needs, parts)
     text = manifest.manifest_text(job, program, folder, linker.driver.version(), needs)
     (folder / bundle.MANIFEST).write_text(text, "utf-8")
+
+
+def _with_vendors(needs: Needs, parts: vendor.VendorParts) -> Needs:
+    """The device need not have what the bundle brings, but must have what that needs."""
+    libraries = sorted({*needs.libraries, *parts.needed} - set(parts.shipped))
+    glibc = max(parse_version(needs.glibc) if needs.glibc else (), parts.glibc)
+    return replace(needs, libraries=tuple(libraries), glibc=version_text(glibc) or None)

@@ -62,6 +62,26 @@ class _GraphUse(_Part):
     reason: str | None
 
 
+class _Placed(_Part):
+    offload: str
+    rule: str
+    region: int
+    nodes: list[str]
+
+
+class _Declined(_Part):
+    offload: str
+    rule: str
+    node: str
+    reason: str
+
+
+class _Placement(_Part):
+    placed: list[_Placed]
+    declined: list[_Declined]
+    kept: list[str]
+
+
 class _Entry(_Part):
     function: str
     inputs: list[_Tensor]
@@ -69,6 +89,7 @@ class _Entry(_Part):
     dims: dict[str, _Range]
     calls: list[str]
     vendor_calls: dict[str, int] = {}
+    placement: _Placement | None = None
     cuda_graph: _GraphUse | None = None
 
 

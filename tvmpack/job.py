@@ -44,6 +44,9 @@ class EntrySpec:
     precision: str = "exact"
     # The recipe's line for "source", "inputs.NAME" and "dims.NAME", for messages.
     places: dict[str, str] = field(default_factory=dict, compare=False)
+    has_offloads: bool = False  # the front end then lists the model's operators
+    # To find a wrong call: only the rule with this label keeps its operators. "" is no rule's.
+    only_rule: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,91 @@ class Toolchain:
 
 
 @dataclass(frozen=True)
+class Snippet:
+    """C with placeholders, from the recipe."""
+
+    label: str  # names it in messages, the C compiler's among them
+    text: str
+    success: str | None = None  # the value that it must give, if it gives a status
+    where: str = field(default="", compare=False)
+
+
+# An axis is a size, a name, "name..." for any number of axes, or None for any size.
+ShapePattern = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Rule:
+    chain: tuple[str, ...]  # operators, as the recipe spells them
+    call: Snippet
+    dtypes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # by tensor; "" stands for the others
+    ranks: tuple[tuple[str, tuple[int, ...]], ...] = ()  # likewise
+    shapes: tuple[tuple[str, ShapePattern], ...] = ()
+    attrs: tuple[tuple[str, Any], ...] = field(default=(), hash=False)
+    constants: tuple[str, ...] = ()
+    broadcast: bool = False
+    workspace: str = "0"
+    capture: bool = False
+    places: dict[str, str] = field(default_factory=dict, compare=False)  # each key's line
+
+    @property
+    def label(self) -> str:
+        return self.call.label
+
+
+@dataclass(frozen=True)
+class VendorFile:
+    path: Path
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class VendorLibrary:
+    path: Path | None  # None for one that the linker finds by `name`
+    name: str  # for a shared one with a path, that by which a loader asks for it
+    shipped: bool  # whether it is copied into the bundle
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class PluginSource:
+    path: Path | None  # None for an entry point
+    name: str
+    where: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Offload:
+    name: str
+    on_device: bool  # whether its pointers point into a GPU's memory
+    rules: tuple[Rule, ...]
+    plugin: PluginSource | None
+    headers: tuple[Snippet, ...]
+    include_dirs: tuple[Path, ...]
+    cflags: tuple[str, ...]
+    nvcc_flags: tuple[str, ...]
+    sources: tuple[VendorFile, ...]
+    libraries: tuple[VendorLibrary, ...]
+    context: Snippet  # a C type
+    init: Snippet | None
+    shutdown: Snippet | None
+    capture: bool
+    optional: bool
+    where: str = field(default="", compare=False)
+
+    @property
+    def plugin_label(self) -> str:
+        return f"{self.name}.plugin"
+
+    @property
+    def places(self) -> dict[str, str]:
+        """The recipe's line for each label."""
+        snippets = [*(rule.call for rule in self.rules), self.init, self.shutdown, self.context]
+        found = {snippet.label: snippet.where for snippet in [*snippets, *self.headers] if snippet}
+        return found | ({self.plugin_label: self.plugin.where} if self.plugin else {})
+
+
+@dataclass(frozen=True)
 class Files:
     """The names of a bundle's parts."""
 
@@ -88,12 +176,14 @@ class Files:
     params: str
     graphs: tuple[tuple[str, str], ...]  # entry, file
     import_library: str | None = None  # of a DLL
+    vendor_libraries: tuple[str, ...] = ()
 
     @property
     def all(self) -> list[str]:
         graphs = [file for _, file in self.graphs]
         imports = [self.import_library] if self.import_library else []
-        return [self.library, *imports, self.header, self.params, *graphs, "manifest.json"]
+        libraries = [self.library, *imports, *self.vendor_libraries]
+        return [*libraries, self.header, self.params, *graphs, "manifest.json"]
 
 
 @dataclass(frozen=True)
@@ -109,3 +199,4 @@ class Job:
     out: Path  # the bundle
     static: bool = False
     gpu: GpuTarget | None = None  # with it, `target` is the host
+    offloads: tuple[Offload, ...] = ()

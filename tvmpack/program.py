@@ -22,6 +22,45 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Region:
+    """Neighbouring operators that one offload computes, as a function of `runtime/offload.h`."""
+
+    offload: str
+    body: str
+    definitions: str  # for the file's scope
+    on_device: bool
+    capture: bool  # whether a CUDA graph may replay its work in place of calling it
+    has_memory: bool  # whether its last tensor holds its temporaries and its workspace
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Operators that an offload took."""
+
+    offload: str
+    rule: str
+    region: int  # counted within the entry
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Declined:
+    """An operator that a rule nearly matched."""
+
+    offload: str
+    rule: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    placed: tuple[Placed, ...] = ()
+    declined: tuple[Declined, ...] = ()
+    kept: tuple[str, ...] = ()  # the operators that stay on our kernels
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A compiled function, shared by all the calls that need the same computation.
 
@@ -34,6 +73,7 @@ class Kernel:
     outputs: int
     sizes: int
     foreign: bool = False
+    region: Region | None = None  # with it, the function is C that calls a vendor's library
 
 
 @dataclass(frozen=True)
@@ -85,6 +125,7 @@ class Call:
     work: Dim  # about the count of arithmetic operations, which decides how many threads pay
     launches: tuple[Launch, ...] = ()  # on a GPU, the first that may be used is
     vendor: VendorCall | None = None
+    host_workspace: Dim = 0  # in bytes, for a region on a GPU's host
 
 
 @dataclass(frozen=True)
@@ -116,6 +157,7 @@ class Entry:
     requirements: tuple[Requirement, ...]
     slots: tuple[Dim, ...]  # the arena, as the bytes of each of its reusable parts
     calls: tuple[Call, ...]
+    placement: Placement | None = None  # for a target with offloads
 
     @property
     def looseness(self) -> int:
@@ -178,6 +220,15 @@ class Program:
     @property
     def vendor_libraries(self) -> list[str]:
         return sorted({c.vendor.library for e in self.entries for c in e.calls if c.vendor})
+
+    @property
+    def regions(self) -> dict[str, Region]:
+        """By the names of their kernels."""
+        return {kernel.name: kernel.region for kernel in self.kernels if kernel.region}
+
+    @property
+    def offloads(self) -> list[str]:
+        return list(dict.fromkeys(region.offload for region in self.regions.values()))
 
     def label(self, call: Call) -> str:
         """How messages name a call."""

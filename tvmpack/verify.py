@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,17 @@ class NotChecked:
 
 
 @dataclass(frozen=True)
+class WrongRule:
+    """An entry differs from its reference when this rule alone is offloaded."""
+
+    target: str
+    entry: str
+    rule: str
+    nodes: list[str]
+    where: str
+
+
+@dataclass(frozen=True)
 class Runner:
     runner: list[str]
     emulated: bool
@@ -65,6 +77,7 @@ class Runner:
 class Verdict:
     comparisons: list[Comparison] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
+    wrong_rules: list[WrongRule] = field(default_factory=list)
     # By target: how it was run, or why it could not be.
     runners: dict[str, Runner] = field(default_factory=dict)
     errors: dict[str, BundleError] = field(default_factory=dict)
@@ -87,6 +100,7 @@ def verify_all(
                 _require_cpu(Bundle.open(job.out))
             report("comparing with the reference")
             _verify_job(job, given, verdict, runner)
+            _find_wrong_rules(job, given, verdict, runner, report)
         except BundleError as error:
             verdict.not_checked.append(NotChecked(job.target_name, None, error.message))
             verdict.errors[job.target_name] = error
@@ -125,6 +139,50 @@ def _verify_job(job: Job, given: Arrays | None, verdict: Verdict, runner: Sequen
         detail = "\n".join(entry.reason for entry in unfit)
         raise InputError("the given inputs fit no entry", detail=detail)
     verdict.not_checked.extend(unfit)
+
+
+def _find_wrong_rules(
+    job: Job,
+    given: Arrays | None,
+    verdict: Verdict,
+    runner: Sequence[str],
+    report: Callable[[str], None],
+) -> None:
+    """Build each entry that differs again: once with no rule, and once with each rule alone."""
+    failed = {c.entry for c in verdict.comparisons if c.target == job.target_name and not c.passed}
+    if not failed or not job.offloads:
+        return
+    places = {label: where for offload in job.offloads for label, where in offload.places.items()}
+    trials: list[tuple[EntrySpec, WrongRule]] = []
+    for spec in (spec for spec in job.entries if spec.name in failed):
+        placement = Bundle.open(job.out).manifest["entries"][spec.name].get("placement")
+        nodes: dict[str, list[str]] = {}
+        for item in placement["placed"] if placement else []:
+            nodes.setdefault(item["rule"], []).extend(item["nodes"])
+        for rule in ["", *nodes] if nodes else []:
+            name = f"{spec.name}_trial{len(trials)}"
+            suspect = WrongRule(
+                job.target_name, spec.name, rule, nodes.get(rule, []), places.get(rule, "")
+            )
+            trials.append((replace(spec, name=name, only_rule=rule), suspect))
+    if not trials:
+        return
+    report("trying each rule alone")
+    outcome = Verdict()
+    with tempfile.TemporaryDirectory(prefix="tvmpack-") as folder:
+        trial = replace(
+            job,
+            entries=tuple(spec for spec, _ in trials),
+            offloads=tuple(replace(offload, optional=True) for offload in job.offloads),
+            files=replace(job.files, graphs=tuple((s.name, f"{s.name}.json") for s, _ in trials)),
+            out=Path(folder, "bundle"),
+        )
+        build_job(trial, lambda step: None)
+        _verify_job(trial, given, outcome, runner)
+    differing = {comparison.entry for comparison in outcome.comparisons if not comparison.passed}
+    suspects = [suspect for spec, suspect in trials if spec.name in differing]
+    wrong_anyway = {suspect.entry for suspect in suspects if not suspect.rule}
+    verdict.wrong_rules.extend(s for s in suspects if s.entry not in wrong_anyway)
 
 
 def _compare(

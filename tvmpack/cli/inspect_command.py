@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tvmpack.cli import output
+from tvmpack.cli import output, placement
 from tvmpack.cli.options import BundleFolder, Debug, Json
 
 _SPELLINGS = {"cublas": "cuBLAS", "cudnn": "cuDNN", "tvmpack": "tvmpack's kernels"}
@@ -68,5 +68,7 @@ def _entry(name: str, entry: dict[str, Any]) -> Rows:
         yield "dim", f"{symbol}: {limits['min']}..{limits['max']}"
     places = (f"{n} on {_SPELLINGS.get(place, place)}" for place, n in entry["calls"].items())
     yield "calls", ", ".join(places)
+    if entry["placement"]:
+        yield from placement.rows(entry["placement"], whole=True)
     if graph := entry["cuda_graph"]:
         yield "CUDA graph", "replayed" if graph["replayed"] else f"not replayed: {graph['reason']}"

@@ -6,12 +6,12 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from tvmpack.cli import output
+from tvmpack.cli import output, placement
 from tvmpack.cli.options import Debug, Json, Only, Out, Recipe
 from tvmpack.errors import TvmpackError
 
@@ -39,12 +39,17 @@ def build(
     written = {
         name: {f: f.stat().st_size for f in bundle.files} for name, bundle in bundles.items()
     }
+    placements = {
+        name: {e: v["placement"] for e, v in bundle.manifest["entries"].items() if v["placement"]}
+        for name, bundle in bundles.items()
+    }
     errors = _distinct(failures)
     if as_json:
         targets = {
             name: {
                 "bundle": str(bundles[name].path),
                 "files": [{"path": str(file), "bytes": size} for file, size in files.items()],
+                "placement": placements[name],
             }
             for name, files in written.items()
         }
@@ -57,12 +62,20 @@ def build(
             for file, size in files.items()
         ]
         output.print_table(["target", "file", ">size"], rows)
+        _print_placements(placements)
     for error in errors:
         output.print_error(error)
     if errors:
         if len(resolved) > 1:
             output.note(f"not built: {', '.join(failures)}")
         raise typer.Exit(errors[0].exit_code)
+
+
+def _print_placements(targets: dict[str, dict[str, Any]]) -> None:
+    for target, entries in targets.items():
+        for entry, placed in entries.items():
+            lines = [f"  {label:<12}{text}" for label, text in placement.rows(placed, whole=False)]
+            print(output.printable("\n".join(["", f"Placement of {entry} for {target}", *lines])))
 
 
 def _distinct(failures: dict[str, TvmpackError]) -> list[TvmpackError]:

@@ -42,6 +42,7 @@ def verify(
             "passed": not (differs or errors),
             "comparisons": list(map(asdict, verdict.comparisons)),
             "not_checked": list(map(asdict, verdict.not_checked)),
+            "wrong_rules": list(map(asdict, verdict.wrong_rules)),
             "targets": {name: asdict(how) for name, how in verdict.runners.items()},
         }
         output.print_json(
@@ -56,6 +57,10 @@ def verify(
         output.note(f"{item.target}: not checked: {item.reason}")
     for error in errors:
         output.print_error(error)
+    for wrong in verdict.wrong_rules:
+        nodes = ", ".join(wrong.nodes[:8] + ["..."] * (len(wrong.nodes) > 8))
+        problem = f"the call of {wrong.rule} is wrong in {wrong.entry}, where it computes {nodes}"
+        output.note(f"{wrong.target}: {problem}\n  {wrong.where}")
     if differs:
         output.note(
             'A bundle differs from its reference. If a source changed, run "tvmpack build".'

@@ -16,6 +16,7 @@ from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
 from tvmpack.compiler.ir.kernel import KernelBody, anonymise
 from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.offload.code import RegionCall
 from tvmpack.compiler.passes.memory import plan_memory
 from tvmpack.dims import Dim, Symbol
 from tvmpack.errors import CompileError
@@ -25,6 +26,7 @@ from tvmpack.program import (
     CpuLevel,
     Entry,
     Kernel,
+    Placement,
     Program,
     SymbolSource,
     Tensor,
@@ -51,13 +53,27 @@ class ProgramBuilder:
         self._weights: dict[Hashable, tuple[int, Weight]] = {}
         # For each kernel, its `KernelBody` or `GpuBody`, or the TIR of a foreign one.
         self.bodies: list[Any] = []
+        # Offloaded calls need no scheduling, so they join the program after it. By entry and step.
+        self._region_calls: dict[str, dict[int, Call]] = {}
+        self._regions: dict[Hashable, tuple[int, Kernel]] = {}
 
     def program(self) -> Program:
         weights = tuple(weight for _, weight in self._weights.values())
         levels = tuple(self._levels)
         return Program(self._job.name, tuple(self._entries), tuple(self._kernels), weights, levels)
 
-    def add_entry(self, spec: EntrySpec, graph: Graph) -> None:
+    def with_regions(self, program: Program) -> Program:
+        """`program` is the result of `program()`, scheduled."""
+        entries = []
+        for entry in program.entries:
+            calls = list(entry.calls)
+            for position, call in self._region_calls[entry.name].items():
+                calls.insert(position, replace(call, kernel=len(program.kernels) + call.kernel))
+            entries.append(replace(entry, calls=tuple(calls)))
+        kernels = (*program.kernels, *(kernel for _, kernel in self._regions.values()))
+        return replace(program, entries=tuple(entries), kernels=kernels)
+
+    def add_entry(self, spec: EntrySpec, graph: Graph, placement: Placement | None = None) -> None:
         slot_of, slots = plan_memory(graph)
         tensors = {
             buffer: Tensor(
@@ -75,9 +91,12 @@ class ProgramBuilder:
                 tensors[buffer] = self._weight(buffer)
             return tensors[buffer]
 
-        calls = [
-            self._call(spec, step, position, place) for position, step in enumerate(graph.steps)
-        ]
+        calls, self._region_calls[spec.name] = [], {}
+        for position, step in enumerate(graph.steps):
+            if isinstance(step, Foreign) and isinstance(step.function, RegionCall):
+                self._region_calls[spec.name][position] = self._region_call(step, position, place)
+            else:
+                calls.append(self._call(spec, step, position, place))
         sources = _symbol_sources(spec, graph)
         self._entries.append(
             Entry(
@@ -90,7 +109,26 @@ class ProgramBuilder:
                 requirements=tuple(graph.requirements),
                 slots=tuple(slots),
                 calls=tuple(calls),
+                placement=placement,
             )
+        )
+
+    def _region_call(self, step: Foreign, position: int, place: Callable[[Buffer], Tensor]) -> Call:
+        region, sizes, host_workspace = step.function
+        buffers = [*step.reads, *step.writes]
+        number, dtypes = len(self._regions), tuple(buffer.dtype for buffer in buffers)
+        name = f"{region.offload}_{_label(step)}_region{number}"
+        fresh = Kernel(name, dtypes, len(step.writes), len(sizes), region=region)
+        number, kernel = self._regions.setdefault(replace(fresh, name=""), (number, fresh))
+        return Call(
+            kernel=number,
+            name=f"{position}_{kernel.name}",
+            nodes=tuple(dict.fromkeys(origin.name for origin in step.origins)),
+            tensors=tuple(map(place, buffers)),
+            sizes=sizes,
+            scratch=0,
+            work=0,
+            host_workspace=host_workspace,
         )
 
     def _call(

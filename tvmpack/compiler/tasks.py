@@ -10,9 +10,11 @@ from typing import Any
 from tvmpack.compiler.frontends import import_entry
 from tvmpack.compiler.ir.graph import Foreign, Graph
 from tvmpack.compiler.lower import ProgramBuilder
+from tvmpack.compiler.offload import Placer
+from tvmpack.compiler.offload.code import RegionCall
 from tvmpack.errors import CompileError, InputError, suggest
 from tvmpack.job import EntrySpec, GpuTarget, Job
-from tvmpack.program import Program
+from tvmpack.program import Placement, Program, Region
 
 Report = Callable[[str], None]
 
@@ -29,11 +31,12 @@ def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Pat
 
     levels = cpu_levels(job.target)
     builder = ProgramBuilder(job, [level.needs for level in levels])
-    for spec, graph in _graphs(job, report):
+    for spec, graph, placement in _graphs(job, report):
         report(f"optimising {spec.name}")
         optimise(graph, job.opt_level)
-        builder.add_entry(spec, graph)
-    return compile_kernels(builder.program(), builder.bodies, levels, work, report)
+        builder.add_entry(spec, graph, placement)
+    program, objects = compile_kernels(builder.program(), builder.bodies, levels, work, report)
+    return builder.with_regions(program), objects
 
 
 def _compile_for_gpu(job: Job, gpu: GpuTarget, report: Report) -> Program:
@@ -42,14 +45,16 @@ def _compile_for_gpu(job: Job, gpu: GpuTarget, report: Report) -> Program:
     from tvmpack.compiler.passes.gpu import optimise_for_gpu
 
     compiler, builder = find_compiler(gpu), ProgramBuilder(job, [])
-    for spec, graph in _graphs(job, report):
+    for spec, graph, placement in _graphs(job, report):
         report(f"optimising {spec.name}")
         optimise_for_gpu(graph, job.opt_level, gpu.libraries)
-        builder.add_entry(spec, graph)
-    return compile_kernels(builder.program(), builder.bodies, gpu, compiler, report)
+        builder.add_entry(spec, graph, placement)
+    program = compile_kernels(builder.program(), builder.bodies, gpu, compiler, report)
+    return builder.with_regions(program)
 
 
-def check_job(job: Job, report: Report) -> None:
+def check_job(job: Job, report: Report) -> list[Region]:
+    """Returns what is offloaded, so that its C can be checked too."""
     if job.gpu:
         from tvmpack.compiler.cuda.compilers import find_compiler
 
@@ -58,23 +63,36 @@ def check_job(job: Job, report: Report) -> None:
         from tvmpack.compiler.levels import cpu_levels
 
         cpu_levels(job.target)
-    for _ in _graphs(job, report):
-        pass
+    return [
+        step.function.region
+        for _, graph, _ in _graphs(job, report)
+        for step in graph.steps
+        if isinstance(step, Foreign) and isinstance(step.function, RegionCall)
+    ]
 
 
-def _graphs(job: Job, report: Report) -> Iterator[tuple[EntrySpec, Graph]]:
+def _graphs(job: Job, report: Report) -> Iterator[tuple[EntrySpec, Graph, Placement | None]]:
+    placer = Placer(job) if job.offloads else None
     for spec in job.entries:
         report(f"importing {spec.name}")
         graph = import_entry(spec)
         graph.remove_dead_steps()
-        foreign = [o.name for s in graph.steps if isinstance(s, Foreign) for o in s.origins]
+        placement = placer.place(spec, graph) if placer else None
+        foreign = [
+            origin.name
+            for step in graph.steps
+            if isinstance(step, Foreign) and not isinstance(step.function, RegionCall)
+            for origin in step.origins
+        ]
         if job.gpu and foreign:
             raise CompileError(
                 f'"{spec.name}" has TIR that cannot be scheduled for a GPU: {", ".join(foreign)}',
                 where=spec.places.get("source", ""),
                 remedy="Write it as te.compute does, each element from earlier tensors alone.",
             )
-        yield spec, graph
+        yield spec, graph, placement
+    if placer:
+        placer.require_each_offload_used()
 
 
 def run_unoptimised(spec: EntrySpec, cases: Any, report: Report) -> Any:

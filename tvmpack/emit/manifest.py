@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from tvmpack import dims, shape_rules
 from tvmpack.bundle import FORMAT_VERSION
 from tvmpack.job import Job
-from tvmpack.program import DeviceCode, Entry, Program, Tensor
+from tvmpack.program import Call, DeviceCode, Entry, Program, Tensor
 from tvmpack.toolchain.audit import Needs
 
 
@@ -65,10 +66,16 @@ def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
         "outputs": [_tensor(tensor) for tensor in entry.outputs],
         "dims": {s.name: {"min": s.interval[0], "max": s.interval[1]} for s in entry.symbols},
         "calls": [program.kernels[call.kernel].name for call in entry.calls],
-        "vendor_calls": Counter(call.vendor.library for call in entry.calls if call.vendor),
+        "vendor_calls": Counter(filter(None, (_vendor(program, call) for call in entry.calls))),
+        "placement": entry.placement and asdict(entry.placement),
         "shape_rules": shape_rules.describe(entry),
         "cuda_graph": program.device and _graph_use(program.device, entry),
     }
+
+
+def _vendor(program: Program, call: Call) -> str | None:
+    region = program.kernels[call.kernel].region
+    return region.offload if region else call.vendor.library if call.vendor else None
 
 
 def _version(package: str) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tvmpack import dims
 from tvmpack.dims import Dim, Symbol
 from tvmpack.dtypes import DTYPES, itemsize
-from tvmpack.emit import c_text, gpu_source, graph_json, header
+from tvmpack.emit import c_text, gpu_source, graph_json, header, offload_source
 from tvmpack.emit.params import ParamsLayout
 from tvmpack.program import Call, Entry, Kernel, Program, Tensor, kernel_symbol
 
@@ -41,10 +41,15 @@ def source_text(
 ) -> str:
     """A static library has no adapters for other loaders: their names would clash in a program."""
     writer = _Writer(program, params)
-    kernels = [writer.kernel(number, kernel) for number, kernel in enumerate(program.kernels)]
+    kernels = [
+        writer.kernel(number, kernel)
+        for number, kernel in enumerate(program.kernels)
+        if not kernel.region
+    ]
     sections = [
         writer.preamble(static),
         *([gpu_source.tables(program, program.device)] if program.device else kernels),
+        *([offload_source.declarations(program)] if program.offloads else []),
         *(writer.entry(entry) for entry in program.entries),
         writer.library(params_file),
         writer.typed_functions(),
@@ -74,6 +79,7 @@ class _Writer:
         yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
         yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"
         yield f"#define TP_GPU {int(bool(self.program.device))}"
+        yield f"#define TP_OFFLOADS {len(self.program.offloads)}"
         if self.program.device:
             yield from gpu_source.macros(self.program)
         if static:
@@ -140,8 +146,11 @@ class _Writer:
             return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
 
         kernel = self.program.kernels[call.kernel]
+        node = next(self._nodes)
+        if kernel.region:
+            return offload_source.launch(self.program, call, pointers, symbols)
         if self.program.device:
-            return gpu_source.launch(call, next(self._nodes), pointers, symbols)
+            return gpu_source.launch(call, node, pointers, symbols)
         start = f"run, {c_text.string(self.program.label(call))},\n        "
         start += f"tp_kernel{call.kernel}[run->level]"
         if not kernel.foreign:

@@ -18,6 +18,7 @@ from tvmpack.job import (
     GpuTarget,
     HubSource,
     Job,
+    Offload,
     OnnxSource,
     PythonSource,
     Source,
@@ -26,6 +27,7 @@ from tvmpack.job import (
 from tvmpack.recipe import schema
 from tvmpack.recipe.document import Document, Key, located
 from tvmpack.recipe.gpu_targets import parse_gpu_target
+from tvmpack.recipe.offloads import check_offload_names, resolve_offloads
 from tvmpack.recipe.targets import parse_target, read_options
 from tvmpack.recipe.toolchains import Definition
 from tvmpack.recipe.variables import expand
@@ -92,6 +94,18 @@ def _with_variables(document: Document, only: Sequence[str]) -> Any:
     return data
 
 
+def _with_vendor_libraries(files: Files, offloads: Sequence[Offload]) -> Files:
+    taken, shipped = {name.lower() for name in files.all}, dict[str, Path]()
+    for library in (library for offload in offloads for library in offload.libraries):
+        if library.shipped and library.path:
+            path = library.path.resolve()
+            if shipped.setdefault(library.name, path) != path or library.name.lower() in taken:
+                message = f'two files of the bundle would be named "{library.name}"'
+                remedy = 'Change "name" or "files", or list only one of the libraries.'
+                raise InputError(message, where=library.where, remedy=remedy)
+    return replace(files, vendor_libraries=tuple(shipped))
+
+
 class _Resolver:
     def __init__(self, document: Document, only: Sequence[str], need_sources: bool) -> None:
         self.document, self.only, self.need_sources = document, only, need_sources
@@ -110,6 +124,7 @@ class _Resolver:
             if wanted not in recipe.targets:
                 remedy = suggest(wanted, recipe.targets, "targets")
                 raise InputError(f'the recipe has no target "{wanted}"', remedy=remedy)
+        check_offload_names(self.document, recipe)
         root = located(self.folder, recipe.out) if out is None else Path(out).absolute()
         return [self._job(name, key, root) for key in recipe.targets if not only or key in only]
 
@@ -122,10 +137,22 @@ class _Resolver:
         if settings.toolchain:
             definition = Definition.named(self.document, (*key, "toolchain"), settings.toolchain)
         target, gpu = self._target(key, settings, definition)
+        static = (settings.library or self.recipe.library) == "static"
+        offloads = resolve_offloads(
+            self.document, self.recipe, target_name, target.triple, bool(gpu), self.need_sources
+        )
+        uses_nvcc = any(source.path.suffix == ".cu" for o in offloads for source in o.sources)
+        if uses_nvcc and not definition:
+            # nvcc compiles host code with gcc, so that has the libraries which the code needs.
+            is_native = target.triple == Triple.host()
+            definition = Definition.of_preset("gcc" if is_native else "gcc-cross")
         toolchain = definition.toolchain(target.triple) if definition else Toolchain()
         target = replace(target, glibc=self._glibc(key, settings, definition, target.triple))
-        entries = self._entries(settings.precision)
-        static = (settings.library or self.recipe.library) == "static"
+        entries = tuple(
+            replace(entry, has_offloads=bool(offloads))
+            for entry in self._entries(settings.precision)
+        )
+        files = self._files(name, target_name, entries, target.triple.system, static)
         return Job(
             name=name,
             target_name=target_name,
@@ -133,11 +160,12 @@ class _Resolver:
             toolchain=toolchain,
             opt_level=settings.opt_level,
             entries=entries,
-            files=self._files(name, target_name, entries, target.triple.system, static),
+            files=_with_vendor_libraries(files, offloads),
             folder=self.folder,
             out=root / target_name,
             static=static,
             gpu=gpu,
+            offloads=offloads,
         )
 
     def _target(

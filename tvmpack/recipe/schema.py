@@ -85,6 +85,29 @@ def _variables(value: Any) -> Any:
     return {k: words[v] if v is None or isinstance(v, bool) else v for k, v in value.items()}
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _by_tensor(value: Any) -> Any:
+    """What is not given for each tensor holds for all of them."""
+    given = value if isinstance(value, dict) else {"": value}
+    return {tensor: _listed(_names(allowed)) for tensor, allowed in given.items()}
+
+
+def _pattern(value: Any) -> Any:
+    if not isinstance(value, list):
+        raise ValueError("it must be a list of axes, such as [m, 64]")
+    spans = [axis for axis in value if isinstance(axis, str) and axis.endswith("...")]
+    if len(spans) > 1:
+        raise ValueError('only one of its axes may end in "..."')
+    axes = [axis if axis in spans else _axis(axis) for axis in value]
+    for axis in axes:
+        if isinstance(axis, str) and not re.fullmatch(r"([A-Za-z_]\w*)?(\.\.\.)?", axis, re.ASCII):
+            raise ValueError(f'"{axis}" cannot name an axis')
+    return axes
+
+
 def _json(*types: str, **more: Any) -> WithJsonSchema:
     return WithJsonSchema({"type": list(types), **more})
 
@@ -104,9 +127,17 @@ Variables = Annotated[dict[str, str], BeforeValidator(_variables)]
 Glibc = Annotated[str | None, _json("string", "number")]
 LibraryKind = Literal["shared", "static"]
 TargetText = Annotated[Any, _json("string", "object")]
+Paths = Annotated[list[str], BeforeValidator(_listed), _TEXTS]
+Pattern = Annotated[list[int | str | None], BeforeValidator(_pattern)]
+_BY_TENSOR = BeforeValidator(_by_tensor), _json("array", "string", "integer", "object")
+Status = Annotated[
+    bool | str,
+    BeforeValidator(lambda value: value if isinstance(value, bool) else str(value)),
+    _json("boolean", "string", "integer"),
+]
 
 # Keys that are kept for features which this release does not have.
-_RESERVED = {"offloads", "offload", "tuning"}
+_RESERVED = {"tuning"}
 
 
 class Section(BaseModel):
@@ -170,6 +201,7 @@ class Target(Section):
     toolchain: str | None = Field(
         default=None, description="A key of toolchains, a preset or a file."
     )
+    offload: Names = Field(default=[], description="Keys of offloads, the preferred one first.")
     glibc: Glibc = Field(default=None, description="The oldest glibc to run on, such as 2.28.")
     library: LibraryKind | None = Field(default=None, description="By default the recipe's.")
     opt_level: OptLevel = Field(default=3, description="0 keeps operators apart.")
@@ -201,6 +233,64 @@ class Toolchain(Section):
     runner: Words = Field(default=[], description="The command that runs the target's programs.")
 
 
+class Call(Section):
+    call: str = Field(min_length=1, description="C, with placeholders such as {in0}.")
+    status: Status = Field(
+        default=False,
+        description="true if it gives 0 for success, or else the value that it gives.",
+    )
+
+
+class Rule(Call):
+    match: Names = Field(min_length=1, description="An operator, or a chain of them.")
+    name: str | None = Field(default=None, description="For reports; by default from the match.")
+    dtypes: Annotated[dict[str, list[str]], _BY_TENSOR[0], _BY_TENSOR[1]] = Field(
+        default={}, description="The types of all its tensors, or of each by name."
+    )
+    ranks: Annotated[dict[str, list[int]], _BY_TENSOR[0], _BY_TENSOR[1]] = Field(
+        default={}, description="The ranks of its first input and its outputs, or of each by name."
+    )
+    shapes: dict[str, Pattern] = Field(default={}, description="Such as {in0: [m, k]}.")
+    attrs: dict[str, Any] = Field(default={}, description="The values that attributes must have.")
+    constants: Names = Field(default=[], description="Inputs that must be weights.")
+    broadcast: bool = Field(default=False, description="The call broadcasts its inputs.")
+    workspace: Annotated[str, _json("string", "integer")] = Field(
+        default="0", description="The bytes at {workspace}, such as 4 * {out0.size}."
+    )
+    capture: bool | None = Field(default=None, description="By default the offload's.")
+
+
+class VendorParts(Section):
+    headers: Paths = Field(default=[], description="Included before the calls.")
+    include_dirs: Paths = Field(default=[], description="Where the headers are.")
+    sources: Paths = Field(default=[], description=".c, .cc or .cu files to compile in.")
+    libraries: Paths = Field(default=[], description="Files; shared ones go into the bundle.")
+    device_libraries: Paths = Field(
+        default=[], description="Shared ones that the device has: files, or names as for -l."
+    )
+    cflags: Words = Field(default=[], description="More flags for the calls, .c and .cc files.")
+    nvcc_flags: Words = Field(default=[], description="More flags for .cu files.")
+
+
+def _as_call(value: Any) -> Any:
+    return {"call": value} if isinstance(value, str) else value
+
+
+Hook = Annotated[Call | None, BeforeValidator(_as_call), _json("string", "object")]
+
+
+class Offload(VendorParts):
+    memory: Literal["host", "device"] = Field(default="host", description="Where pointers point.")
+    rules: list[Rule] = Field(default=[], description="The longest match wins, then the first.")
+    plugin: str | None = Field(default=None, description="file.py:Class, or an entry point.")
+    context: str = Field(default="void *", description="The C type of {context}.")
+    init: Hook = Field(default=None, description="C that runs when a handle opens.")
+    shutdown: str | None = Field(default=None, description="C that runs when it closes.")
+    capture: bool = Field(default=False, description="A CUDA graph may replay the calls' work.")
+    optional: bool = Field(default=False, description="It may take no operator.")
+    targets: dict[str, VendorParts] = Field(default={}, description="Other files for a target.")
+
+
 class Files(Section):
     library: str | None = Field(default=None, description="By default as the system names them.")
     import_library: str = "{name}.lib"
@@ -224,6 +314,7 @@ class Recipe(Section):
         description="One bundle each.",
     )
     toolchains: dict[str, Toolchain] = {}
+    offloads: dict[str, Offload] = Field(default={}, description="Vendors' libraries to call.")
     files: Files = Field(default=Files(), description="Other names for a bundle's parts.")
 
 
@@ -234,6 +325,9 @@ _PROBLEMS = {
     "string_type": "it must be text",
     "bool_parsing": "it must be true or false",
     "bool_type": "it must be true or false",
+    "int_parsing": "it must be a whole number",
+    "int_type": "it must be a whole number",
+    "string_too_short": "it must not be empty",
     "list_type": "it must be a list",
     "too_short": "it must not be empty",
 }
@@ -246,7 +340,7 @@ def validate(section: type[S], document: Document, data: Any, at: Key = ()) -> S
     except ValidationError as failure:
         error = failure.errors()[0]
     key, context = (*at, *error["loc"]), error.get("ctx", {})
-    name = ".".join(map(str, key))
+    name = ".".join(str(part) for part in key if part != "")
     if error["type"] == "unknown_key":
         inside = f" in {name}" if name else ""
         message = f'unknown key "{context["key"]}"{inside}'
@@ -254,6 +348,7 @@ def validate(section: type[S], document: Document, data: Any, at: Key = ()) -> S
         raise document.error((*key, context["key"]), message, remedy)
     if error["type"] == "missing":
         remedy = "Add it, as in functions: {classify: {model: model.onnx}}."
+        remedy = remedy if name == "functions" else "Add it."
         raise document.error(key, f'the key "{name}" is missing', remedy)
     if error["type"] == "literal_error":
         raise document.error(key, f"bad {name}: it must be {context['expected']}")

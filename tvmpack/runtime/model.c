@@ -22,6 +22,9 @@ struct TP_API(model) {
     size_t scratch_size; /* for each thread */
     tvmpack_trace trace;
     void *trace_user;
+#if TP_OFFLOADS
+    void *offloads[TP_OFFLOADS];
+#endif
 };
 
 /* Threads do not survive a fork, so the child forgets them, and whatever lock they held. */
@@ -53,6 +56,9 @@ static void tp_close(tp_model *model) {
     if (!model)
         return;
     tp_notice_fork(model);
+#if TP_OFFLOADS
+    tp_close_offloads(model->offloads);
+#endif
     tp_stop_pool(model->pool);
     tp_free_arena(model);
     tp_release_params(model->params);
@@ -74,6 +80,14 @@ static int tp_create(const tp_options *given, tp_model **out) {
     model->level = level;
     model->threads_chosen = options.threads > 0;
     model->threads = model->threads_chosen ? options.threads : tp_default_threads();
+#if TP_OFFLOADS
+    int status = tp_open_offloads(model->offloads);
+    if (status) {
+        tp_close(model);
+        *out = NULL;
+        return status;
+    }
+#endif
     return 0;
 }
 
@@ -175,3 +189,14 @@ static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *cons
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: %s in %s; check the inputs' values", run->entry,
                    tp_fault_text(job.fault), node);
 }
+
+#if TP_OFFLOADS
+static int tp_launch_region(tp_run *run, int32_t offload, tp_offload_function *region,
+                            void *const *tensors, const int64_t *sizes, void *memory) {
+    double start = tp_begin_trace(run);
+    tp_offload_call call = {run->model->offloads[offload], tensors, sizes, memory, NULL, 0};
+    int status = tp_call_region(run, region, call);
+    tp_end_trace(run, start);
+    return status;
+}
+#endif

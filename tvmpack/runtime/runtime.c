@@ -15,6 +15,9 @@
 
 #include "arguments.c"
 #include "tensors.c"
+#if TP_OFFLOADS
+#include "offload.c"
+#endif
 
 #if TP_GPU
 #include "gpu/model.c"

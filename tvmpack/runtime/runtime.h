@@ -6,6 +6,7 @@
  *   TP_MAX_TENSORS, TP_MAX_AXES, TP_MAX_SYMBOLS, TP_MAX_SLOTS    the most that any entry has
  *   TP_FOREIGN      1 if some kernel uses TVM's own calling convention
  *   TP_GPU          1 if the kernels are for a GPU
+ *   TP_OFFLOADS     how many offloads it calls; the source then defines `tp_offloads`
  *   TP_STATIC       defined for a static library, which has no file of its own and no adapters
  */
 #ifndef TP_RUNTIME_H
@@ -122,6 +123,13 @@ TP_OPTIONAL static int64_t tp_max(int64_t a, int64_t b) { return a > b ? a : b; 
 TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
     return b < 1 ? a : a / b - (a % b < 0);
 }
+
+#if TP_OFFLOADS
+#include "offload.h"
+/* `tensors` and `memory` are where the kernels' tensors are. */
+TP_OPTIONAL static int tp_launch_region(tp_run *run, int32_t offload, tp_offload_function *region,
+                                        void *const *tensors, const int64_t *sizes, void *memory);
+#endif
 
 #if TP_GPU
 #include "gpu/gpu.h"

@@ -17,6 +17,12 @@ from tvmpack.toolchain import bundled, sdk
 Arguments = Sequence[str | Path]
 
 
+class CommandError(ToolchainError):
+    """A compiler or linker ran, and failed."""
+
+    printed = ""
+
+
 class Driver:
     """Making one finds the toolchain's parts, and raises ToolchainError for one that is missing.
 
@@ -31,7 +37,9 @@ class Driver:
         folder: Path,
         work: Path,
         use_cache: bool = True,
+        has_vendor_code: bool = False,
     ) -> None:
+        self._has_vendor_code = has_vendor_code
         self.name, self.target, self.toolchain = name, target, toolchain
         self.folder, self.work, self.triple = folder, work, target.triple
         variables = dict(os.environ)
@@ -51,7 +59,8 @@ class Driver:
 
     @staticmethod
     def for_job(job: Job, work: Path, use_cache: bool = True) -> Driver:
-        return Driver(job.target_name, job.target, job.toolchain, job.folder, work, use_cache)
+        name, has_vendor_code = job.target_name, bool(job.offloads)
+        return Driver(name, job.target, job.toolchain, job.folder, work, use_cache, has_vendor_code)
 
     @property
     def is_customised(self) -> bool:
@@ -116,7 +125,10 @@ class Driver:
             remedy = f"Correct the toolchain's compiler, sysroot or flags{self.fallback}"
             if not self.is_customised:
                 remedy = "Try --no-cache. If that fails too, please report it."
-            raise self.error(problem, remedy, detail)
+            known = self.error(problem, remedy, detail)
+            failure = CommandError(known.message, where=known.where, detail=detail, remedy=remedy)
+            failure.printed = result.stdout
+            raise failure
         return result.stdout
 
     def error(self, problem: str, remedy: str, detail: str = "") -> ToolchainError:
@@ -129,13 +141,13 @@ class Driver:
         if given:
             command = [self._find(given[0]), *given[1:]]
         elif not self.is_bundled:
-            raise self.error("its toolchain has no C++ compiler", 'Name one with "cxx".')
+            return self.cc  # gcc and Clang know C++ by a file's name
         elif self.triple.abi == "android":
             remedy = 'Add "toolchain: android-ndk", and set ANDROID_NDK_HOME.'
             raise self.error("the bundled compiler does not have Android's C library", remedy)
         else:
             # The oldest glibc serves any floor, but the user's own libraries may need a newer one.
-            glibc = self.target.glibc if self.toolchain.ldflags else None
+            glibc = self.target.glibc if self.toolchain.ldflags or self._has_vendor_code else None
             command = bundled.command(self.triple, glibc, "c++" if key == "cxx" else "cc")
         sysroot = self.toolchain.sysroot
         return [*command, f"--sysroot={sysroot}"] if sysroot else command

@@ -26,12 +26,17 @@ class Linker:
         flags: Arguments = (),
         hidden: bool = True,
         problem: str = "its C code did not compile",
+        vendors_as: str = "",
     ) -> Path:
-        """An object in the work folder, from C, or from C++ if the file's name says so."""
+        """An object in the work folder, from C, or from C++ if the file's name says so.
+
+        A vendor's code has `vendors_as`, its object's name. It must not find the runtime's headers.
+        """
         is_c = source.suffix == ".c"
-        compiled = self.work / f"{source.name}.o"
+        compiled = self.work / f"{vendors_as or source.name}.o"
         arguments: list[str | Path] = ["-std=c11" if is_c else "-std=c++17", "-O2", "-fwrapv"]
-        arguments += ["-iquote", RUNTIME_FOLDER, *flags, *self.driver.toolchain.cflags]
+        arguments += [] if vendors_as else ["-iquote", RUNTIME_FOLDER]
+        arguments += [*flags, *self.driver.toolchain.cflags]
         # These come last, to beat an SDK's. Debug information holds paths, and only machine code
         # can be audited.
         if self.triple.system != "windows":

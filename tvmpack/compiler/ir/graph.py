@@ -81,9 +81,25 @@ class Foreign:
     reads: list[Buffer]
     writes: list[Buffer]
     origins: tuple[Origin, ...]
+    checks_shapes: bool = True  # otherwise it takes plain pointers
 
 
 Step = Stage | Foreign
+
+
+@dataclass(eq=False)
+class Operator:
+    """One of the model's operators, as offloads see it. Passes do not keep these up to date."""
+
+    name: str
+    kind: str
+    inputs: list[Buffer | None]  # None for an optional one that is left out
+    outputs: list[Buffer]
+    steps: list[Step]  # that compute it
+    attrs: dict[str, Any] = field(default_factory=dict)
+    unusual: frozenset[str] = frozenset()  # the attributes that do not have their defaults
+    # The bias of a Conv or a Gemm is an "add" of its own. This stage computes that alone.
+    bias_stage: Stage | None = None
 
 
 @dataclass
@@ -93,6 +109,7 @@ class Graph:
     steps: list[Step] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
     origin: Origin = Origin("", "")  # of the steps that are being added
+    operators: list[Operator] = field(default_factory=list)  # only for a target with offloads
 
     @property
     def stages(self) -> list[Stage]:

@@ -10,7 +10,7 @@ from tvmpack.compiler.ir.graph import Foreign, Graph, Stage
 def flatten_and_drop_copies(graph: Graph) -> None:
     for stage in graph.stages:
         stage.become(stage.nest)
-    foreign = [step for step in graph.steps if isinstance(step, Foreign)]
+    foreign = [step for step in graph.steps if isinstance(step, Foreign) and step.checks_shapes]
     shaped = {buffer for step in foreign for buffer in (*step.reads, *step.writes)}
     computed = {buffer for step in graph.steps for buffer in step.writes}
     same: dict[Buffer, Buffer] = {}

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tvmpack.toolchain.binaries.facts import Binary
 
-__all__ = ["Binary", "make_private", "read"]
+__all__ = ["Binary", "is_archive", "make_private", "read", "read_archive"]
 
+_ARCHIVE = b"!<arch>\n"
 _MACH_O = b"\xcf\xfa\xed\xfe"
 _COFF_MACHINES = (b"\x64\x86", b"\x64\xaa", b"\x4c\x01")
 
@@ -30,6 +31,27 @@ def read(path: Path) -> Binary:
 
         return pe.read_library(path) if magic[:2] == b"MZ" else pe.read_object(path)
     raise ValueError("it is not an ELF, Mach-O or PE file")
+
+
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_ARCHIVE)) == _ARCHIVE
+
+
+def read_archive(path: Path) -> list[Binary]:
+    """Its first ELF object, if it has any. The linker refuses others that differ from that."""
+    from tvmpack.toolchain.binaries import elf
+
+    with path.open("rb") as file:
+        file.seek(len(_ARCHIVE))
+        while header := file.read(60):
+            if not header.endswith(b"`\n") or not header[48:58].strip().isdigit():
+                raise ValueError("it is damaged")
+            size = int(header[48:58])
+            content = file.read(size + size % 2)
+            if content.startswith(b"\x7fELF"):
+                return [elf.read_member(content)]
+    return []
 
 
 def make_private(path: Path, system: str) -> None:

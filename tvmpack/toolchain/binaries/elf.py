@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 from pathlib import Path
@@ -30,6 +31,15 @@ def read(path: Path) -> Binary:
             raise ValueError(f"it is damaged: {error}") from None
 
 
+def read_member(content: bytes) -> Binary:
+    """Only what machine an archive's object is for: reading all its symbols would be slow."""
+    try:
+        elf = ELFFile(io.BytesIO(content))
+        return Binary("linux", _architecture(elf), False, _float_abi(elf))
+    except ELFError as error:
+        raise ValueError(f"it is damaged: {error}") from None
+
+
 def _object(elf: Any) -> Binary:
     return Binary("linux", _architecture(elf), False, _float_abi(elf), _defined(elf, "SHT_SYMTAB"))
 
@@ -46,6 +56,7 @@ def _library(elf: Any) -> Binary:
         is_library=True,
         float_abi=_float_abi(elf),
         symbols=_defined(elf, "SHT_DYNSYM"),
+        soname=next((tag.soname for tag in tags if tag["d_tag"] == "DT_SONAME"), ""),
         libraries=tuple(sorted(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED")),
         unbound=unbound,
         glibc=glibc,

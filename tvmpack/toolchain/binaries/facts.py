@@ -17,6 +17,7 @@ class Binary:
     float_abi: str = "hard"
     # A library's exports, or an object's global definitions, as C spells them.
     symbols: frozenset[str] = frozenset()
+    soname: str = ""
     libraries: tuple[str, ...] = ()
     # The symbols that it uses and that are not tied to one of those libraries.
     unbound: tuple[str, ...] = ()

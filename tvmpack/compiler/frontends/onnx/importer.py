@@ -10,7 +10,7 @@ import onnx
 import onnx.inliner
 
 from tvmpack import onnx_file
-from tvmpack.compiler.frontends.onnx import schemas
+from tvmpack.compiler.frontends.onnx import offloadable, schemas
 from tvmpack.compiler.frontends.onnx.node import Node, constant_of, dtype_of, expect, subgraphs
 from tvmpack.compiler.frontends.onnx.operators import CONVERTERS
 from tvmpack.compiler.frontends.signature import Dimensions
@@ -132,7 +132,11 @@ class _Importer:
                 continue
             self.graph.origin = Origin(proto.op_type, _node_name(proto, position))
             try:
+                first_step = len(self.graph.steps)
                 self._convert(proto, needed)
+                if self.spec.has_offloads:
+                    steps = self.graph.steps[first_step:]
+                    offloadable.record(self.graph, proto, self.opset, self.tensors, steps)
             except Unsupported as reason:
                 what = schemas.operator_name(proto) + (f" with {reason}" if str(reason) else "")
                 self._refuse(what, self.graph.origin.name, list(proto.output))

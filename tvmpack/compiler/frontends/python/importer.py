@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tvmpack.compiler.frontends.python import statements
+from tvmpack.compiler.frontends.python import offloadable, statements
 from tvmpack.compiler.frontends.python.lift import NotLiftable, lift, to_dim
 from tvmpack.compiler.frontends.python.user_code import RelaxFunction, TirFunction, user_function
 from tvmpack.compiler.frontends.signature import Dimensions
@@ -34,21 +34,28 @@ def import_python(spec: EntrySpec) -> Graph:
     except Unsupported as reason:
         message = f'"{spec.name}" uses what tvmpack does not support: {reason}'
         raise CompileError(message, where=where) from None
+    if spec.has_offloads:
+        offloadable.record_stages(importer.graph)
     return importer.graph
 
 
 def legalised(made: RelaxFunction) -> Any:
     """The module with every operator as a call of TIR."""
+    return _lowered(made)[1]
+
+
+def _lowered(made: RelaxFunction) -> tuple[Any, Any]:
+    """The module with its operators, and then with calls of TIR for the same variables."""
     passes = relax.transform
     steps = [
         passes.InlinePrivateFunctions(),
         passes.DecomposeOpsForInference(),
         relax.backend.DispatchSortScan(),
-        passes.LegalizeOps(),
     ]
     try:
         with tvm.target.Target("llvm"):
-            return tvm.transform.Sequential(steps)(made.module)
+            module = tvm.transform.Sequential(steps)(made.module)
+            return module, passes.LegalizeOps()(module)
     except Exception as error:  # TVM raises several built-in types
         raise Unsupported(f"TVM cannot lower it: {str(error).strip()[-600:]}") from error
 
@@ -73,7 +80,9 @@ class _Importer:
             self.graph.add_output(name, result)
 
     def import_relax(self, made: RelaxFunction) -> None:
-        module = legalised(made)
+        before, module = _lowered(made)
+        calls = {b.var: b.value for block in before[made.name].body.blocks for b in block.bindings}
+        first_step = 0
         function = module[made.name]
         for param in function.params:
             if not isinstance(param.ty, relax.TensorType) or param.ty.shape is None:
@@ -88,6 +97,16 @@ class _Importer:
                 values[binding.var] = self._evaluate(
                     module, binding.value, binding.var.name, values
                 )
+                if self.spec.has_offloads and binding.var in calls:
+                    offloadable.record_relax(
+                        self.graph,
+                        binding.var.name,
+                        calls[binding.var],
+                        values[binding.var],
+                        self.graph.steps[first_step:],
+                        lambda argument: _flattened(self._evaluate(module, argument, "", values)),
+                    )
+                    first_step = len(self.graph.steps)
         results = _flattened(self._evaluate(module, function.body.body, "", values))
         for position, result in enumerate(results):
             self.graph.add_output(f"output{position}" if len(results) > 1 else "output", result)

@@ -1,0 +1,241 @@
+"""Offloaded models give the reference's results, and say what went where."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+from classic_executor import GraphExecutor
+from support import ROOT, as_list, assert_close, cli, model, normal, reference, write_recipe
+
+import tvmpack
+from tvmpack.bundle import Bundle
+
+OFFLOADS = yaml.safe_load("""
+acme:
+  headers: [types.h]
+  include_dirs: [vendor]
+  sources: [vendor/acme.c]
+  cflags: [-Wall, -Wextra, -Werror]
+  context: acme *
+  init: {call: "acme_open(&{context})", status: true}
+  shutdown: acme_close({context})
+  rules:
+    - {match: ADD, dtypes: [float32], call: "acme_add({in0}, {in1}, {out0}, {out0.size})"}
+    - {match: add, name: never, call: "abort({in0}, {in1}, {out0})", dtypes: float32}
+    - match: LeakyRelu
+      call: acme_scale({in0}, {out0}, {in0.bytes} / 4, {attrs.alpha})
+    - match: sqrt
+      status: ACME_OK
+      call: acme_sqrt({context}, {in0}, {out0}, {out0.size}) // a comment with {braces}
+    - match: matmul
+      shapes: {in0: [m..., k], in1: ["?", "?"]}
+      call: acme_dense({in0}, {in1}, 0, {out0}, {m}, {k}, {out0.shape[-1]}, {attrs.transB}, 0)
+    - match: [matmul, add, relu]
+      name: dense
+      call: |
+        int64_t rows = {in0.shape[0]}, depth = {in0.shape[1]};
+        acme_dense({in0}, {in1}, {in2}, {out0}, rows, depth, {in2.size}, {attrs.trans_b}, 1);
+    - match: Conv
+      ranks: [4]
+      workspace: 8 * {out0.size}
+      call: >
+        acme_conv({in0}, {in1}, 0, {out0}, {in0.shape}, {in1.shape}, {out0.shape},
+        {attrs.strides}, {attrs.pads}, 0, {workspace})
+    - match: [conv2d, add, relu]
+      name: layer
+      constants: [in1]
+      workspace: 8 * {out0.size}
+      call: >
+        acme_conv({in0}, {in1}, {in2}, {out0}, {in0.shape}, {in1.shape}, {out0.shape},
+        {attrs.strides}, {attrs.pads}, 1, {workspace})
+loops:
+  plugin: vendor/plugin.py:Loops
+unused:
+  optional: true
+  headers: [absent.h]
+  rules: [{match: cos, call: "absent({in0}, {out0})"}]
+""")
+
+MODELS = {
+    "network": model(
+        """network (float[n, 8, 9, 10] x) => (float[n, 5] y) {
+            [first] a = Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(x, w1, b1)
+            [act1] b = Relu(a)
+            [second] c = Conv<pads=[1, 0, 1, 2]>(b, w2, b2)
+            [dilated] d = Conv<dilations=[2, 1]>(c, w2)
+            [flat] e = Flatten(d)
+            [fc1] f = Gemm<transB=1>(e, w3, b3)
+            [act2] g = Relu(f)
+            [fc2] y = Gemm(g, w4, b4)
+        }""",
+        **{"w1": normal(8, 8, 3, 3), "b1": normal(8), "w2": normal(8, 8, 3, 3, seed=1)},
+        **{"b2": normal(8, seed=1), "w3": normal(7, 24), "b3": normal(7)},
+        **{"w4": normal(7, 5), "b4": normal(5)},
+    ),
+    # The two adds are neighbours, but one region of them would need its own result.
+    "diamond": model("""diamond (float[4, 4] x) => (float[4, 4] y, float[4, 4] c) {
+        [top] a = Add(x, x)
+        [side] b = Tanh(a)
+        [bottom] c = Add(a, b)
+        [leak] d = LeakyRelu<alpha=0.3>(c)
+        [leak2] e = LeakyRelu(d)
+        [last] y = Add(e, c)
+    }"""),
+    "misfits": model(
+        """misfits (float[3, 4] x, int32[2] i) => (float[3, 4] y, float[3, 4] z, int32[2] j) {
+            [integers] j = Add(i, i)
+            [row] a = Add(x, bias)
+            [before_residual] b = MatMul(a, w)
+            [residual] c = Add(x, b)
+            [act] d = Relu(c)
+            [shared] e = MatMul(d, w)
+            [bias] z = Add(bias, e)
+            [act2] f = Relu(z)
+            [scaled] y = Gemm<alpha=2.0>(f, w)
+        }""",
+        bias=normal(4),
+        w=normal(4, 4),
+    ),
+    "views": model(
+        """views (float[2, 6] x) => (float[12] y) {
+            a = Reshape(x, matrix)
+            [sum] b = Add(a, a)
+            y = Reshape(b, vector)
+        }""",
+        matrix=[3, 4],
+        vector=[12],
+    ),
+    "fused": model("""fused (float[n] x, float[1] one) => (float[n] y, float[n] b) {
+        [negate] a = Neg(x)
+        [magnitude] b = Abs(a)
+        [difference] c = Sub(b, x)
+        [less_one] y = Sub(c, one)
+    }"""),
+    "root": model("root (float[n] x) => (float[n] y) { [the_root] y = Sqrt(x) }"),
+}
+FUNCTIONS = {name: {"python": f"vendor/functions.py:{name}"} for name in ("in_te", "in_relax")}
+
+
+def recipe_in(folder, functions, offloads):
+    shutil.copytree(ROOT / "tests/data/vendor", folder / "vendor")
+    return write_recipe(folder, functions, offloads=offloads)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    recipe = recipe_in(tmp_path_factory.mktemp("offloads"), {**MODELS, **FUNCTIONS}, OFFLOADS)
+    result = cli("build", recipe)
+    assert result.returncode == 0, result.stderr
+    return recipe, Bundle.open(recipe.parent / "dist/native"), result.stdout
+
+
+def placed(bundle, entry):
+    items = bundle.manifest["entries"][entry]["placement"]["placed"]
+    return [(item["region"], item["rule"], *item["nodes"]) for item in items]
+
+
+INPUTS = {
+    "network": {"x": normal(3, 8, 9, 10)},
+    "diamond": {"x": normal(4, 4)},
+    "misfits": {"x": normal(3, 4), "i": np.array([1, 2], "int32")},
+    "views": {"x": normal(2, 6)},
+    "fused": {"x": normal(9), "one": normal(1)},
+    "root": {"x": abs(normal(5))},
+}
+
+
+@pytest.mark.parametrize("entry", INPUTS)
+def test_results_are_the_references(built, entry):
+    bundle, inputs = built[1], INPUTS[entry]
+    expected = reference(MODELS[entry], inputs)
+    results = [as_list(tvmpack.load(bundle)[entry](inputs))]
+    if not bundle.manifest["entries"][entry]["dims"]:
+        graph = (bundle.path / f"{entry}.graph.json").read_text()
+        params = (bundle.path / "recipe.params").read_bytes()
+        results.append(GraphExecutor(graph, bundle.path / "librecipe.so", params).run(inputs))
+    for outputs in results:
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert_close(ours.reshape(theirs.shape), theirs)
+
+
+def test_python_functions_verify(built):
+    recipe = yaml.safe_load(built[0].read_text()) | {"functions": FUNCTIONS}
+    path = built[0].with_name("python.yaml")
+    path.write_text(yaml.safe_dump(recipe))
+    result = cli("verify", path, "--json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {c["entry"] for c in json.loads(result.stdout)["comparisons"]} == set(FUNCTIONS)
+    rules = {entry: [item[1] for item in placed(built[1], entry)] for entry in FUNCTIONS}
+    assert sorted(rules["in_te"]) == ["acme.conv", "acme.dense"]
+    assert rules["in_relax"] == ["acme.layer", "acme.leakyrelu", "acme.add"]
+
+
+def test_the_longest_match_wins_and_a_bias_may_stay_behind(built):
+    assert placed(built[1], "network") == [
+        (0, "acme.layer", "first", "act1"),
+        (0, "acme.conv", "second"),
+        (1, "acme.dense", "fc1", "act2"),
+        (1, "acme.matmul", "fc2"),
+    ]
+    kept = built[1].manifest["entries"]["network"]["placement"]["kept"]
+    assert kept == ["second (bias)", "dilated", "flat", "fc2 (bias)"]
+
+
+def test_regions_stop_where_they_would_make_a_cycle(built):
+    regions = [(region, node) for region, _, node in placed(built[1], "diamond")]
+    assert regions == [(0, "top"), (1, "bottom"), (1, "leak"), (1, "leak2"), (1, "last")]
+
+
+def test_reshapes_around_a_call_copy_nothing(built):
+    assert len(built[1].manifest["entries"]["views"]["calls"]) == 1
+
+
+def test_build_and_inspect_say_why_operators_were_declined(built):
+    inspected = cli("inspect", built[1].path).stdout
+    for line in [
+        "acme.dense: fc1 + act2",
+        "integers: int32, rule wants float32 (acme.add)",
+        "row: in1 is [4], rule wants [3, 4]",
+        "before_residual: in2 is [3, 4], rule wants a bias of 4",
+        "shared: the result of add is needed outside the chain (acme.dense)",
+        'scaled: alpha is 2, which is in neither "call" nor "attrs" (acme.matmul)',
+        "dilated: dilations is [2, 1], which",
+        "less_one: it broadcasts (loops.plugin)",
+    ]:
+        assert line in built[2] and line in inspected
+
+
+def test_a_plugin_gets_whole_regions(built):
+    nodes = ["negate", "magnitude", "difference"]
+    assert placed(built[1], "fused") == [(0, "loops.plugin", node) for node in nodes]
+    with pytest.raises(tvmpack.BundleError, match=r"fused: a call of loops\.plugin .* status 1"):
+        tvmpack.load(built[1])["fused"](normal(1001), normal(1))
+
+
+def test_each_handle_has_a_context_and_a_status_is_an_error(built, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACME_LOG", str(tmp_path / "log"))
+    first, second = tvmpack.load(built[1]), tvmpack.load(built[1])
+    message = r"root: the call of acme\.sqrt for the_root failed with status -3"
+    with pytest.raises(tvmpack.BundleError, match=message):
+        first["root"](np.array([-1], "float32"))
+    assert first["root"](np.array([9], "float32")) == 3
+    first.close()
+    second.close()
+    monkeypatch.setenv("ACME_ABSENT", "1")
+    with pytest.raises(tvmpack.BundleError, match=r"acme\.init failed with status 19"):
+        tvmpack.load(built[1])
+    assert (tmp_path / "log").read_text() == "open 0\nopen 0\nclose 2\nclose 0\n"
+
+
+def test_verify_names_the_rule_whose_call_is_wrong(tmp_path):
+    acme = {**OFFLOADS["acme"], "rules": OFFLOADS["acme"]["rules"][:1]}
+    wrong = "acme_scale({in0}, {out0}, {in0.size}, -{attrs.alpha})"
+    acme["rules"] = [*acme["rules"], {"match": "leaky_relu", "call": wrong}]
+    recipe = recipe_in(tmp_path, {"diamond": MODELS["diamond"]}, {"acme": acme})
+    result = cli("verify", recipe, "--json")
+    (found,) = json.loads(result.stdout)["wrong_rules"]
+    assert (result.returncode, found["rule"]) == (1, "acme.leaky_relu")
+    assert found["nodes"] == ["leak", "leak2"] and "-{attrs.alpha}" in found["where"]
+    assert "the call of acme.leaky_relu is wrong" in result.stderr

@@ -1,0 +1,114 @@
+"""The C file of each offload, and how the library's own source calls into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tvmpack import placeholders
+from tvmpack.dims import Symbol
+from tvmpack.emit import RUNTIME_FOLDER, c_text
+from tvmpack.job import Offload, Snippet
+from tvmpack.program import Call, Program, Region
+
+# Compilers only warn of these, but the results would be wrong. Many vendors leave out `const`.
+_STRICTNESS = """\
+#pragma GCC diagnostic error "-Wimplicit-function-declaration"
+#pragma GCC diagnostic error "-Wincompatible-pointer-types"
+#pragma GCC diagnostic error "-Wint-conversion"
+#pragma GCC diagnostic error "-Wpointer-sign"
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wincompatible-pointer-types-discards-qualifiers"
+#else
+#pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
+#endif"""
+_OURS = '#line 1 "tvmpack"'
+
+
+def marked(label: str, code: str) -> str:
+    """Code that the compiler's messages place at `label`."""
+    return f'#line 1 "{label}"\n{code}\n{_OURS}'
+
+
+def statement(snippet: Snippet, code: str, failure: str) -> str:
+    """`code` is the snippet with its placeholders filled in. Its last statement gives a status."""
+    ended = code.strip()
+    if "//" in ended.rpartition("\n")[2]:
+        ended += "\n"
+    ended += "" if ended.endswith(";") else ";"
+    if snippet.success is None:
+        return f"    {{\n{marked(snippet.label, ended)}\n    }}"
+    # Not inside the macro, whose arguments cannot hold directives.
+    value = f"tp_call->status = __extension__({{ {ended} }});"
+    test = f"TP_CHECK(tp_call->status, {snippet.success}, {c_text.string(failure)});"
+    return marked(snippet.label, f"{value} {test}")
+
+
+def table_symbol(library: str, offload: str) -> str:
+    return f"{library}_offload_{offload}"
+
+
+def region_symbol(library: str, kernel: str) -> str:
+    return f"{library}_offloaded_{kernel}"
+
+
+def source_text(library: str, offload: Offload, regions: Mapping[str, Region]) -> str:
+    """`regions` are the offload's, by the names of their kernels."""
+
+    def hook(snippet: Snippet | None) -> str:
+        if snippet is None:
+            return ""
+        code = placeholders.fill(snippet.text, lambda _: "(*tp_context)")
+        return statement(snippet, code, snippet.label)
+
+    context = f"typedef struct {{ __typeof__({offload.context.text}) value; }} tp_state;"
+    failure = c_text.string(f"a call of {offload.plugin_label}")
+    parts = [
+        _OURS,
+        (RUNTIME_FOLDER / "offload.h").read_text(),
+        *(marked(header.label, f'#include "{header.text}"') for header in offload.headers),
+        _STRICTNESS,
+        f"#define TP_CHECK_PLUGIN(value, success) TP_CHECK(value, success, {failure})",
+        marked(offload.context.label, context),
+        *dict.fromkeys(region.definitions for region in regions.values() if region.definitions),
+        f"static {_function('tp_init', hook(offload.init))}",
+        f"static {_function('tp_shutdown', hook(offload.shutdown))}",
+        # One more byte, since a context may be an empty struct.
+        f"const tp_offload {table_symbol(library, offload.name)} = "
+        "{sizeof(tp_state) + 1, tp_init, tp_shutdown};",
+        *(_function(region_symbol(library, name), region.body) for name, region in regions.items()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _function(name: str, body: str) -> str:
+    lines = [
+        f"const char *{name}(tp_offload_call *tp_call) {{",
+        "    TP_OPTIONAL __auto_type tp_context = &((tp_state *)tp_call->state)->value;",
+        "    TP_OPTIONAL void *const tp_stream = tp_call->stream;",
+        body,
+        "    return NULL;\n}",
+    ]
+    return "\n".join(lines)
+
+
+def declarations(program: Program) -> Iterator[str]:
+    """For the library's own source."""
+    tables = [table_symbol(program.name, offload) for offload in program.offloads]
+    yield f"extern const tp_offload {', '.join(tables)};"
+    yield f"static const tp_offload *const tp_offloads[] = {{&{', &'.join(tables)}}};"
+    for name in program.regions:
+        yield f"tp_offload_function {region_symbol(program.name, name)};"
+
+
+def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
+    kernel = program.kernels[call.kernel]
+    assert kernel.region
+    sizes = c_text.array("int64_t", (c_text.size(d, symbols) for d in call.sizes))
+    arguments = [
+        f"run, {program.offloads.index(kernel.region.offload)}",
+        region_symbol(program.name, kernel.name),
+        c_text.array("void *const", pointers),
+        sizes,
+        pointers[-1] if kernel.region.has_memory else "NULL",
+    ]
+    return "tp_launch_region({})".format(",\n        ".join(arguments))

@@ -1,0 +1,73 @@
+"""The placeholders in an offload's C, such as {in0}, {out0.shape[1]} and {attrs.alpha}."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from tvmpack.errors import InputError, suggest
+
+TENSOR = r"(?:in|out)(?:0|[1-9][0-9]{0,3})"
+TENSOR_FIELDS = ("size", "bytes", "rank", "shape")
+NAMES = ("context", "workspace", "stream", "attrs")
+
+# Braces around anything but one name are C's own, as are those in its literals and comments.
+_TOKEN = re.compile(
+    r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|/\*.*?\*/|//[^\n]*|\{([A-Za-z_][\w.\[\]-]*)\}""",
+    re.DOTALL,
+)
+_PARTS = re.compile(r"(\w+)(?:\.([\w.]+))?(?:\[(-?[0-9]{1,4})\])?")
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """{name.field[index]}"""
+
+    text: str
+    name: str
+    field: str = ""
+    index: int | None = None
+
+    @property
+    def is_tensor(self) -> bool:
+        return bool(re.fullmatch(TENSOR, self.name))
+
+
+def _parsed(text: str) -> Placeholder:
+    parts = _PARTS.fullmatch(text)
+    if parts is None:
+        return Placeholder(text, text)
+    return Placeholder(text, parts[1], parts[2] or "", int(parts[3]) if parts[3] else None)
+
+
+def find(code: str) -> list[Placeholder]:
+    return [_parsed(token[1]) for token in _TOKEN.finditer(code) if token[1]]
+
+
+def fill(code: str, value: Callable[[Placeholder], str]) -> str:
+    return _TOKEN.sub(lambda token: value(_parsed(token[1])) if token[1] else token[0], code)
+
+
+def check(code: str, where: str, names: Collection[str], in_rule: bool) -> None:
+    """`names` are the plain ones that exist here. A rule also has tensors and attributes."""
+    known = list(names)
+    if in_rule:
+        fields = ["", *(f".{field}" for field in TENSOR_FIELDS), ".shape[0]"]
+        known += [tensor + field for tensor in ("in0", "in1", "out0") for field in fields]
+        known.append("attrs.NAME")
+    for found in find(code):
+        if found.is_tensor:
+            whole = found.index is None and found.field in ("", *TENSOR_FIELDS)
+            exists = in_rule and (whole or found.field == "shape")
+        else:
+            exists = found.text in names or (
+                in_rule and found.name == "attrs" and bool(found.field)
+            )
+        if not exists:
+            remedy = suggest(f"{{{found.text}}}", [f"{{{k}}}" for k in known], "placeholders here")
+            if found.text == "stream":
+                remedy = 'Only the rules of an offload with "memory: device" have a stream.'
+            elif found.text == "workspace" and in_rule:
+                remedy = 'Give its size in bytes with the rule\'s "workspace".'
+            raise InputError(f"unknown placeholder {{{found.text}}}", where=where, remedy=remedy)

@@ -40,14 +40,16 @@ $(VENV)/.with-torch: $(VENV)/.installed
 	touch $@
 
 # The tests cross-compile with Debian's compilers, and run the results under qemu-user and Wine.
+# One example offloads to OpenBLAS.
 CROSS := aarch64-linux-gnu arm-linux-gnueabihf riscv64-linux-gnu
 PROGRAMS := qemu-aarch64 clang ld.lld wine $(CROSS:%=%-gcc)
 PACKAGES := qemu-user clang lld wine wine64 $(CROSS:%=gcc-%) \
-    libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-riscv64-cross
+    libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-riscv64-cross libopenblas-dev
 
 cross-tools:
 	@( for program in $(PROGRAMS); do command -v $$program >/dev/null || exit 1; done; \
-	    for triple in $(CROSS); do [ -f /usr/$$triple/include/stdio.h ] || exit 1; done ) || { \
+	    for triple in $(CROSS); do [ -f /usr/$$triple/include/stdio.h ] || exit 1; done; \
+	    ls /usr/lib/*/libopenblas.so >/dev/null 2>&1 ) || { \
 	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 	    $$sudo apt-get update -qq && \
 	    $$sudo apt-get install -y -qq --no-install-recommends $(PACKAGES); \

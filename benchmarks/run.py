@@ -8,6 +8,7 @@ from pathlib import Path
 
 import footprint
 import inner_loops
+import offload
 import speed
 
 BENCHMARKS = {
@@ -15,6 +16,7 @@ BENCHMARKS = {
     "bmm": speed.batch_matmul,
     "levels": speed.cpu_levels,
     "loops": inner_loops.share_of_peak,
+    "offload": offload.call_cost,
     "start": footprint.start_up,
     "size": footprint.runtime_size,
     "build": footprint.build_time,

@@ -230,6 +230,11 @@ class Program:
     def offloads(self) -> list[str]:
         return list(dict.fromkeys(region.offload for region in self.regions.values()))
 
+    def uncaptured(self, entry: Entry) -> list[Region]:
+        """The regions whose code must run at every call of the entry."""
+        regions = (self.kernels[call.kernel].region for call in entry.calls)
+        return [region for region in regions if region and not region.capture]
+
     def label(self, call: Call) -> str:
         """How messages name a call."""
         names = call.nodes[:6] + ("...",) * (len(call.nodes) > 6)

@@ -69,7 +69,7 @@ def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
         "vendor_calls": Counter(filter(None, (_vendor(program, call) for call in entry.calls))),
         "placement": entry.placement and asdict(entry.placement),
         "shape_rules": shape_rules.describe(entry),
-        "cuda_graph": program.device and _graph_use(program.device, entry),
+        "cuda_graph": program.device and _graph_use(program, program.device, entry),
     }
 
 
@@ -99,10 +99,14 @@ def _gpu_needs(program: Program, device: DeviceCode) -> dict[str, Any]:
     }
 
 
-def _graph_use(device: DeviceCode, entry: Entry) -> dict[str, Any]:
+def _graph_use(program: Program, device: DeviceCode, entry: Entry) -> dict[str, Any]:
     """As the runtime decides it."""
     reason = None
-    if len(entry.calls) < 2 and not any(call.vendor for call in entry.calls):
+    if uncaptured := program.uncaptured(entry):
+        region = min(uncaptured, key=lambda region: region.on_device)
+        why = 'has no "capture: true"' if region.on_device else "runs on the host"
+        reason = f'the offload "{region.offload}" {why}, so its code must run at every call'
+    elif len(entry.calls) < 2 and not any(_vendor(program, call) for call in entry.calls):
         reason = "a single kernel starts sooner by itself"
     elif not device.cuda_graph:
         reason = 'the recipe has no "cuda_graph: true"; an option at open can still turn it on'

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tvmpack import placeholders
-from tvmpack.dims import Symbol
+from tvmpack import dims, placeholders
+from tvmpack.dims import Dim, Symbol
+from tvmpack.dtypes import itemsize
 from tvmpack.emit import RUNTIME_FOLDER, c_text
 from tvmpack.job import Offload, Snippet
 from tvmpack.program import Call, Program, Region
@@ -21,6 +22,7 @@ _STRICTNESS = """\
 #else
 #pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
 #endif"""
+_WEIGHT = -1  # TP_WEIGHT
 _OURS = '#line 1 "tvmpack"'
 
 
@@ -101,14 +103,21 @@ def declarations(program: Program) -> Iterator[str]:
 
 
 def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
-    kernel = program.kernels[call.kernel]
+    def sizes(values: Iterable[Dim]) -> str:
+        return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
+
+    kernel, indent = program.kernels[call.kernel], ",\n        "
     assert kernel.region
-    sizes = c_text.array("int64_t", (c_text.size(d, symbols) for d in call.sizes))
-    arguments = [
-        f"run, {program.offloads.index(kernel.region.offload)}",
-        region_symbol(program.name, kernel.name),
-        c_text.array("void *const", pointers),
-        sizes,
-        pointers[-1] if kernel.region.has_memory else "NULL",
-    ]
-    return "tp_launch_region({})".format(",\n        ".join(arguments))
+    counts = f"{program.offloads.index(kernel.region.offload)}, {len(pointers)}"
+    function = region_symbol(program.name, kernel.name)
+    fields = [f"{counts}, {function}", c_text.array("void *const", pointers), sizes(call.sizes)]
+    region = f"run, (tp_region){{{indent.join(fields)}}}"
+    if program.device and not kernel.region.on_device:
+        copied = [
+            _WEIGHT if t.home == "weight" else dims.product(t.shape) * itemsize(t.dtype)
+            for t in call.tensors
+        ]
+        inputs, memory = len(pointers) - kernel.outputs, c_text.size(call.host_workspace, symbols)
+        return f"tp_launch_on_host({region}{indent}{inputs}, {sizes(copied)}, {memory})"
+    memory = pointers[-1] if kernel.region.has_memory else "NULL"
+    return f"tp_launch_{'on_device' if program.device else 'region'}({region}{indent}{memory})"

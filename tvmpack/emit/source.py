@@ -169,7 +169,7 @@ class _Writer:
     def library(self, params_file: str) -> Iterator[str]:
         yield "static const tp_entry tp_entries[] = {"
         for entry in self.program.entries:
-            yield from _entry_table(entry)
+            yield from _entry_table(entry, bool(self.program.uncaptured(entry)))
         yield "};\n"
         levels = [c_text.string(" ".join(level.features)) for level in self.program.levels]
         yield "static const tp_library_info tp_library = {"
@@ -210,7 +210,7 @@ def _entry_functions(entry: Entry) -> list[str]:
     return [f"tp_entry_{job}_{entry.name}" for job in ("shapes", "plan", "run")]
 
 
-def _entry_table(entry: Entry) -> Iterator[str]:
+def _entry_table(entry: Entry, runs_every_time: bool) -> Iterator[str]:
     yield f'    {{{{"{entry.name}", "{entry.function}", {len(entry.inputs)}, {len(entry.outputs)},'
     yield "      (const tvmpack_tensor_info[]){"
     for t in entry.inputs + entry.outputs:
@@ -224,4 +224,4 @@ def _entry_table(entry: Entry) -> Iterator[str]:
     ]
     yield "      }},"
     yield f"     {entry.looseness}, {len(symbols)}, {c_text.array('const tp_symbol', symbols)},"
-    yield f"     {len(entry.slots)}, {', '.join(_entry_functions(entry))}}},"
+    yield f"     {len(entry.slots)}, {', '.join(_entry_functions(entry))}, {runs_every_time:d}}},"

@@ -191,11 +191,11 @@ static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *cons
 }
 
 #if TP_OFFLOADS
-static int tp_launch_region(tp_run *run, int32_t offload, tp_offload_function *region,
-                            void *const *tensors, const int64_t *sizes, void *memory) {
+static int tp_launch_region(tp_run *run, tp_region region, void *memory) {
     double start = tp_begin_trace(run);
-    tp_offload_call call = {run->model->offloads[offload], tensors, sizes, memory, NULL, 0};
-    int status = tp_call_region(run, region, call);
+    void *state = run->model->offloads[region.offload];
+    tp_offload_call call = {state, region.tensors, region.sizes, memory, NULL, 0};
+    int status = tp_call_region(run, region.function, call);
     tp_end_trace(run, start);
     return status;
 }

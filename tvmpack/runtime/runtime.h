@@ -77,6 +77,7 @@ typedef struct {
     /* Writes the slots' sizes, and returns the scratch that a thread needs; all in bytes. */
     int64_t (*plan)(const int64_t *d, int64_t *slots);
     int (*run)(tp_run *run);
+    bool runs_every_time; /* it calls an offload's code that a CUDA graph may not stand for */
 } tp_entry;
 
 typedef struct {
@@ -126,9 +127,12 @@ TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
 
 #if TP_OFFLOADS
 #include "offload.h"
-/* `tensors` and `memory` are where the kernels' tensors are. */
-TP_OPTIONAL static int tp_launch_region(tp_run *run, int32_t offload, tp_offload_function *region,
-                                        void *const *tensors, const int64_t *sizes, void *memory);
+typedef struct {
+    int32_t offload, tensor_count;
+    tp_offload_function *function;
+    void *const *tensors;
+    const int64_t *sizes;
+} tp_region;
 #endif
 
 #if TP_GPU
@@ -137,6 +141,9 @@ TP_OPTIONAL static int tp_launch_region(tp_run *run, int32_t offload, tp_offload
 #define TP_MAX_DEVICES 1
 TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
                                  void *const *tensors, const int64_t *sizes, int64_t work);
+#if TP_OFFLOADS
+static int tp_launch_region(tp_run *run, tp_region region, void *memory);
+#endif
 #endif
 static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
 #ifndef TP_STATIC

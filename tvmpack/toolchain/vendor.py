@@ -235,7 +235,7 @@ class _Builder:
         libraries = [library for offload in self.offloads for library in offload.libraries]
         for library in libraries:
             word = re.escape(library.path.name if library.path else library.name.lstrip(":"))
-            if re.search(rf"(-l:?|'|/){word}\b", printed):
+            if re.search(rf"(-l:?|['\"/]){word}\b", printed):
                 remedy = (
                     "" if library.path else 'Install it, give its path, or add -L to "ldflags".'
                 )

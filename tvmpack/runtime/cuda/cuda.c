@@ -14,3 +14,6 @@
 #include "queue.c"
 
 #include "graphs.c"
+#if TP_OFFLOADS
+#include "offload.c"
+#endif

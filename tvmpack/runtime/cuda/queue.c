@@ -19,6 +19,9 @@ static int tp_prepare_queue(tp_queue *queue, const tp_options *options) {
 #if TP_CUDNN
     TP_TRY(tp_open_cudnn(queue));
 #endif
+#if TP_OFFLOADS
+    TP_TRY(tp_open_offloads(queue->offloads));
+#endif
     bool replays = options->cuda_graph ? options->cuda_graph > 0 : tp_gpu.replays;
     return replays ? tp_open_graphs(queue) : 0;
 }
@@ -60,6 +63,11 @@ static void tp_release_resources(tp_queue *queue) {
     /* This waits for kernels that may still write to it. */
     if (queue->status)
         tp_cu.release_host((void *)queue->status);
+#if TP_OFFLOADS
+    tp_close_offloads(queue->offloads);
+    if (queue->host_memory)
+        tp_cu.release_host(queue->host_memory);
+#endif
     void *events[] = {queue->arena_free, queue->timer[0], queue->timer[1]};
     for (int i = 0; i < 3; i++)
         if (events[i])

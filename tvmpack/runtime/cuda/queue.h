@@ -25,6 +25,11 @@ struct tp_queue {
     tp_graphs *graphs; /* NULL unless it replays */
     void *cublas, *cudnn;
     tp_convolution *convolutions;
+#if TP_OFFLOADS
+    void *offloads[TP_OFFLOADS];
+    char *host_memory; /* for regions that run on the host */
+    size_t host_size;
+#endif
 };
 
 /* In graphs.c. It launches the kernel, or updates it in a graph. */

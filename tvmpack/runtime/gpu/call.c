@@ -93,6 +93,10 @@ static int tp_run_staged(tp_run *run, const tp_staging *staging) {
     tp_model *model = run->model;
     const tp_entry *entry = staging->binding->entry;
     int32_t inputs = entry->signature.input_count;
+#if TP_OFFLOADS
+    if (entry->runs_every_time)
+        TP_TRY(tp_queue_refuse_capture(model->queue, run->entry));
+#endif
     for (int32_t i = 0; i < staging->count; i++) {
         run->io[i] = staging->staged[i] ? run->arena + staging->staged[i] : staging->extents[i].data;
         /* A guarded index reads element 0, even of an empty tensor. */
@@ -101,7 +105,7 @@ static int tp_run_staged(tp_run *run, const tp_staging *staging) {
         if (staging->staged[i] && i < inputs)
             TP_TRY(tp_stage(model->queue, staging, i, run->io[i], false));
     }
-    TP_TRY(tp_queue_run(model->queue, entry, run, model->trace != NULL));
+    TP_TRY(tp_queue_run(model->queue, entry, run, model->trace || entry->runs_every_time));
     for (int32_t i = inputs; i < staging->count; i++)
         if (staging->staged[i])
             TP_TRY(tp_stage(model->queue, staging, i, run->io[i], true));

@@ -72,6 +72,14 @@ static int tp_launch_cublas(tp_run *run, tp_vendor_call call);
 static int tp_launch_cudnn(tp_run *run, tp_vendor_call call);
 #endif
 
+#if TP_OFFLOADS
+TP_OPTIONAL static int tp_launch_on_device(tp_run *run, tp_region region, void *memory);
+/* `bytes` has each tensor's, or TP_WEIGHT for one that the host has already. */
+#define TP_WEIGHT (-1)
+TP_OPTIONAL static int tp_launch_on_host(tp_run *run, tp_region region, int32_t inputs,
+                                         const int64_t *bytes, int64_t memory);
+#endif
+
 /* A driver gives each handle a queue, and defines all that follows. The handle's lock is held. */
 typedef struct tp_queue tp_queue;
 
@@ -102,6 +110,10 @@ static int tp_queue_download(tp_queue *queue, void *to, const char *from, size_t
 static int tp_queue_launch(tp_queue *queue, const tp_launch_info *launch);
 /* Has the effect of `entry->run(run)`, which with `plainly` it must be. */
 static int tp_queue_run(tp_queue *queue, const tp_entry *entry, tp_run *run, bool plainly);
+#if TP_OFFLOADS
+/* Fails if the caller is capturing the stream. */
+static int tp_queue_refuse_capture(tp_queue *queue, const char *entry);
+#endif
 static int tp_queue_start_timer(tp_queue *queue);
 static int tp_queue_read_timer(tp_queue *queue, double *seconds);
 

@@ -4,6 +4,7 @@ struct TP_API(model) {
     tp_mutex lock;
     unsigned generation;
     const char *weights;
+    tp_params *params; /* kept only for offloads, whose host code may read weights */
     tp_queue *queue;
     int32_t device;
     void *stream;
@@ -37,6 +38,7 @@ static void tp_close(tp_model *model) {
         tp_queue_close(model->queue);
         tp_mutex_destroy(&model->lock);
     }
+    tp_release_params(model->params);
     free(model);
 }
 
@@ -62,7 +64,10 @@ static int tp_create(const tp_options *given, tp_model **out) {
 /* Takes `params` over. */
 static int tp_use_params(tp_model *model, tp_params *params) {
     int status = tp_queue_share_weights(model->queue, params->bytes, &model->weights);
-    tp_release_params(params);
+    if (TP_OFFLOADS && !status)
+        model->params = params;
+    else
+        tp_release_params(params);
     return status;
 }
 

@@ -30,7 +30,7 @@ typedef struct {
 static tp_reason tp_explain(int error);
 
 /* Seconds, on a clock that never goes back. */
-static double tp_now(void);
+TP_OPTIONAL static double tp_now(void);
 
 /* The cores that this process may use. */
 TP_OPTIONAL static int64_t tp_allowed_cores(void);

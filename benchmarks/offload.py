@@ -24,13 +24,13 @@ RULE = {"match": "add", "dtypes": ["int32"], "call": "imp_add({in0}, {in1}, {out
 def call_cost(folder: Path) -> None:
     onnx.save(onnx.parser.parse_model(MODEL), folder / "add.onnx")
     print_heading(f"{SIDE} × {SIDE} int32 add", "direct", "offloaded", "ratio")
-    for name, flags in {"plain": ["-O3"], "tuned": ["-O3", "-march=native"]}.items():
+    for flags in (["-O2"], ["-O3"], ["-O3", "-march=native"]):
         library = folder / "libImp.so"
         subprocess.check_call(["cc", *flags, "-shared", "-fPIC", VENDOR / "imp.c", "-o", library])
         imp = {"headers": [str(VENDOR / "imp.h")], "libraries": [str(library)], "rules": [RULE]}
         recipe = write_recipe(folder, "offloaded", {"model": "add.onnx"}, offloads={"imp": imp})
         bundle = tvmpack.build(recipe)["native"].path
-        program = bundle / name
+        program = bundle / "offload_cost"
         includes = [f"-DSIDE={SIDE}", f"-I{bundle}", f"-I{VENDOR}"]
         link = [f"-L{bundle}", "-loffloaded", "-lImp", "-Wl,-rpath,$ORIGIN", "-o", program]
         subprocess.check_call(["cc", "-O2", *includes, HERE / "offload_cost.c", *link])

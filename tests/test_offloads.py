@@ -1,12 +1,13 @@
 """Offloaded models give the reference's results, and say what went where."""
 
+import ctypes
 import json
 import shutil
 
 import numpy as np
 import pytest
 import yaml
-from classic_executor import GraphExecutor
+from classic_executor import DLTensor, GraphExecutor
 from support import ROOT, as_list, assert_close, cli, model, normal, reference, write_recipe
 
 import tvmpack
@@ -116,11 +117,15 @@ MODELS = {
     "root": model("root (float[n] x) => (float[n] y) { [the_root] y = Sqrt(x) }"),
 }
 FUNCTIONS = {name: {"python": f"vendor/functions.py:{name}"} for name in ("in_te", "in_relax")}
+STRICT = {
+    "targets": {"strict": {"target": "llvm", "toolchain": "strict", "offload": "acme"}},
+    "toolchains": {"strict": {"cc": "gcc", "cflags": "-O0 -Wall -Wextra -Werror"}},
+}
 
 
-def recipe_in(folder, functions, offloads):
+def recipe_in(folder, functions, offloads, **keys):
     shutil.copytree(ROOT / "tests/data/vendor", folder / "vendor")
-    return write_recipe(folder, functions, offloads=offloads)
+    return write_recipe(folder, functions, offloads=offloads, **keys)
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +163,32 @@ def test_results_are_the_references(built, entry):
     for outputs in results:
         for ours, theirs in zip(outputs, expected, strict=True):
             assert_close(ours.reshape(theirs.shape), theirs)
+
+
+def test_the_short_way_of_a_typed_function_takes_only_plain_tensors(built):
+    library, handle = ctypes.CDLL(str(built[1].path / "librecipe.so")), ctypes.c_void_p()
+    assert library.recipe_open(None, None, ctypes.byref(handle)) == 0
+
+    def run(*arrays):
+        tensors = []
+        for array in arrays:
+            numbers = ctypes.c_int64 * array.ndim
+            strides = numbers(*(step // 4 for step in array.strides))
+            kind = (2 * (array.dtype.kind == "f"), 32, 1)
+            layout = (numbers(*array.shape), ctypes.addressof(strides))
+            tensors.append((DLTensor(array.ctypes.data, (1, 0), array.ndim, *kind, *layout), strides))
+        return library.recipe_run_diamond(handle, *(ctypes.byref(t) for t, _ in tensors))
+
+    y, c = np.empty((2, 4, 4), "float32")
+    for x in (normal(4, 4), normal(4, 4, seed=1), normal(4, 4).T, normal(4, 8)[:, ::2], c):
+        expected = reference(MODELS["diamond"], {"x": x.copy()})
+        assert run(x, y, c) == 0
+        assert_close(y, expected[0])
+        assert_close(c, expected[1])
+    x = normal(4, 4)
+    for misfit in [(x, y, y), (x[:3], y, c), (x.view("int32"), y, c), (x, y, c.reshape(-1))]:
+        assert run(*misfit) == 1
+    library.recipe_close(handle)
 
 
 def test_python_functions_verify(built):
@@ -233,7 +264,7 @@ def test_verify_names_the_rule_whose_call_is_wrong(tmp_path):
     acme = {**OFFLOADS["acme"], "rules": OFFLOADS["acme"]["rules"][:1]}
     wrong = "acme_scale({in0}, {out0}, {in0.size}, -{attrs.alpha})"
     acme["rules"] = [*acme["rules"], {"match": "leaky_relu", "call": wrong}]
-    recipe = recipe_in(tmp_path, {"diamond": MODELS["diamond"]}, {"acme": acme})
+    recipe = recipe_in(tmp_path, {"diamond": MODELS["diamond"]}, {"acme": acme}, **STRICT)
     result = cli("verify", recipe, "--json")
     (found,) = json.loads(result.stdout)["wrong_rules"]
     assert (result.returncode, found["rule"]) == (1, "acme.leaky_relu")

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tvmpack import dims, placeholders
 from tvmpack.dims import Dim, Symbol
 from tvmpack.dtypes import itemsize
-from tvmpack.emit import RUNTIME_FOLDER, c_text
+from tvmpack.emit import RUNTIME_FOLDER, c_text, header
 from tvmpack.job import Offload, Snippet
-from tvmpack.program import Call, Program, Region
+from tvmpack.program import Call, Entry, Program, Region
 
 # Compilers only warn of these, but the results would be wrong. Many vendors leave out `const`.
 _STRICTNESS = """\
@@ -22,6 +22,8 @@ _STRICTNESS = """\
 #else
 #pragma GCC diagnostic ignored "-Wdiscarded-qualifiers"
 #endif"""
+# Their tests of overlap grow with the square of this.
+_MOST_DIRECT_TENSORS = 12
 _WEIGHT = -1  # TP_WEIGHT
 _OURS = '#line 1 "tvmpack"'
 
@@ -67,7 +69,7 @@ def source_text(library: str, offload: Offload, regions: Mapping[str, Region]) -
     parts = [
         _OURS,
         (RUNTIME_FOLDER / "offload.h").read_text(),
-        *(marked(header.label, f'#include "{header.text}"') for header in offload.headers),
+        *(marked(file.label, f'#include "{file.text}"') for file in offload.headers),
         _STRICTNESS,
         f"#define TP_CHECK_PLUGIN(value, success) TP_CHECK(value, success, {failure})",
         marked(offload.context.label, context),
@@ -121,3 +123,26 @@ def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Seque
         return f"tp_launch_on_host({region}{indent}{inputs}, {sizes(copied)}, {memory})"
     memory = pointers[-1] if kernel.region.has_memory else "NULL"
     return f"tp_launch_{'on_device' if program.device else 'region'}({region}{indent}{memory})"
+
+
+def direct_call(program: Program, name: str, entry: Entry) -> Iterator[str]:
+    """The start of the typed function `name`: the short way of `runtime/direct.h`, if it has one."""
+    tensors, parameters = entry.inputs + entry.outputs, header.parameter_names(entry)
+    is_offloaded = any(program.kernels[call.kernel].region for call in entry.calls)
+    is_small = not entry.symbols and len(tensors) <= _MOST_DIRECT_TENSORS
+    if program.device or name != entry.name or not is_offloaded or not is_small:
+        return
+    tests = ["model"]
+    for i, (tensor, parameter) in enumerate(zip(tensors, parameters, strict=True)):
+        shape = f"{len(tensor.shape)}, {c_text.array('const int64_t', tensor.shape)}"
+        dtype = f"(DLDataType){c_text.dl_type(tensor.dtype)}"
+        tests.append(f"tp_is_plain({parameter}, {dtype}, {shape}, &tp_direct.io[{i}])")
+    spans = [
+        f"tp_direct.io[{i}], {dims.product(tensor.shape) * itemsize(tensor.dtype)}"
+        for i, tensor in enumerate(tensors)
+    ]
+    for i in range(len(entry.inputs), len(tensors)):
+        tests += [f"tp_are_apart({spans[i]}, {earlier})" for earlier in spans[:i]]
+    yield f'    tp_run tp_direct = {{.model = model, .entry = "{name}"}};'
+    yield "    if ({})".format(" &&\n        ".join(tests))
+    yield f"        return tp_run_directly(&tp_direct, &tp_entries[{program.entries.index(entry)}]);"

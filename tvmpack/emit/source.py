@@ -183,6 +183,7 @@ class _Writer:
             tensors = [f"(DLTensor *){parameter}" for parameter in header.parameter_names(entry)]
             listed = c_text.array("DLTensor *const", tensors)
             yield f"TP_EXPORT {header.prototype(self.program, name, entry)} {{"
+            yield from offload_source.direct_call(self.program, name, entry)
             yield f'    return tp_call(model, "{name}", {listed}, {len(tensors)});\n}}\n'
 
     def adapters(self) -> Iterator[str]:

@@ -55,6 +55,21 @@ static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, 
     return status;
 }
 
+#if TP_OFFLOADS
+/* For a static entry whose tensors are all in `run`. */
+TP_INLINE int tp_run_directly(tp_run *run, const tp_entry *entry) {
+    tp_model *model = run->model;
+    int64_t slots[TP_MAX_SLOTS], scratch = entry->plan(run->d, slots);
+    if (entry->slot_count || scratch || !model->arena || model->generation != tp_generation)
+        return tp_execute(run, entry->run, slots, entry->slot_count, scratch);
+    tp_lock(&model->lock);
+    run->level = model->level, run->weights = model->params->bytes;
+    int status = entry->run(run);
+    tp_unlock(&model->lock);
+    return status;
+}
+#endif
+
 static int tp_enqueue(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count,
                       TP_OPTIONAL void *stream) {
     return tp_call(model, name, tensors, count);

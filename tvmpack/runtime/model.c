@@ -191,7 +191,7 @@ static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *cons
 }
 
 #if TP_OFFLOADS
-static int tp_launch_region(tp_run *run, tp_region region, void *memory) {
+TP_INLINE int tp_launch_region(tp_run *run, tp_region region, void *memory) {
     double start = tp_begin_trace(run);
     void *state = run->model->offloads[region.offload];
     tp_offload_call call = {state, region.tensors, region.sizes, memory, NULL, 0};

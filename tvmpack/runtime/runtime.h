@@ -142,7 +142,7 @@ typedef struct {
 TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
                                  void *const *tensors, const int64_t *sizes, int64_t work);
 #if TP_OFFLOADS
-static int tp_launch_region(tp_run *run, tp_region region, void *memory);
+#include "direct.h"
 #endif
 #endif
 static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);

@@ -15,7 +15,8 @@ static int tp_launch_on_device(tp_run *run, tp_region region, void *memory) {
     bool reaches = true;
     for (int32_t i = 0; i < region.tensor_count; i++) {
         void *tensor = region.tensors[i];
-        reaches = tp_reaches_vendor(run, &(tp_vendor_call){.tensors = (void *[]){tensor, tensor, tensor}});
+        tp_vendor_call each = {.tensors = (void *[]){tensor, tensor, tensor}};
+        reaches = tp_reaches_vendor(run, &each);
     }
     tp_offload_call call = {queue->offloads[region.offload], region.tensors, region.sizes, memory,
                             queue->stream, 0};
@@ -25,21 +26,16 @@ static int tp_launch_on_device(tp_run *run, tp_region region, void *memory) {
     return tp_end_trace(run);
 }
 
-/* It is pinned, which makes copies fast, and it only grows. */
+/* It only grows, so a steady run allocates nothing. */
 static int tp_reserve_on_host(tp_queue *queue, int64_t bytes) {
     if ((uint64_t)bytes <= queue->host_size)
         return 0;
-    int mode = TP_CU_RELAXED_CAPTURE; /* another thread may be capturing */
-    void *memory = NULL;
-    tp_cu.swap_capture_mode(&mode);
-    if (queue->host_memory)
-        tp_cu.release_host(queue->host_memory);
-    int result = tp_cu.allocate_host(&memory, (size_t)bytes, 0);
-    tp_cu.swap_capture_mode(&mode);
-    queue->host_memory = result ? NULL : memory, queue->host_size = result ? 0 : (size_t)bytes;
-    if (result == TP_CU_OUT_OF_MEMORY)
+    tp_free_aligned(queue->host_memory);
+    queue->host_memory = tp_alloc_aligned(TP_DEVICE_ALIGNMENT, (size_t)bytes);
+    queue->host_size = queue->host_memory ? (size_t)bytes : 0;
+    if (!queue->host_memory)
         return tp_fail(TVMPACK_NO_RESOURCES, "out of memory for %" PRId64 " bytes on the host", bytes);
-    return tp_cu_check(result, "allocating memory on the host");
+    return 0;
 }
 
 static int tp_launch_on_host(tp_run *run, tp_region region, int32_t inputs, const int64_t *bytes,

@@ -65,8 +65,6 @@ static void tp_release_resources(tp_queue *queue) {
         tp_cu.release_host((void *)queue->status);
 #if TP_OFFLOADS
     tp_close_offloads(queue->offloads);
-    if (queue->host_memory)
-        tp_cu.release_host(queue->host_memory);
 #endif
     void *events[] = {queue->arena_free, queue->timer[0], queue->timer[1]};
     for (int i = 0; i < 3; i++)
@@ -84,6 +82,9 @@ static void tp_queue_close(tp_queue *queue) {
         tp_leave(true);
     }
     tp_release_device(queue->device);
+#if TP_OFFLOADS
+    tp_free_aligned(queue->host_memory);
+#endif
     free(queue->graphs);
     free(queue);
 }

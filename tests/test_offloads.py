@@ -176,7 +176,9 @@ def test_the_short_way_of_a_typed_function_takes_only_plain_tensors(built):
             strides = numbers(*(step // 4 for step in array.strides))
             kind = (2 * (array.dtype.kind == "f"), 32, 1)
             layout = (numbers(*array.shape), ctypes.addressof(strides))
-            tensors.append((DLTensor(array.ctypes.data, (1, 0), array.ndim, *kind, *layout), strides))
+            tensors.append(
+                (DLTensor(array.ctypes.data, (1, 0), array.ndim, *kind, *layout), strides)
+            )
         return library.recipe_run_diamond(handle, *(ctypes.byref(t) for t, _ in tensors))
 
     y, c = np.empty((2, 4, 4), "float32")

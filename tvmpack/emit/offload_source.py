@@ -126,7 +126,7 @@ def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Seque
 
 
 def direct_call(program: Program, name: str, entry: Entry) -> Iterator[str]:
-    """The start of the typed function `name`: the short way of `runtime/direct.h`, if it has one."""
+    """The short way of `runtime/direct.h`, if the typed function `name` has one."""
     tensors, parameters = entry.inputs + entry.outputs, header.parameter_names(entry)
     is_offloaded = any(program.kernels[call.kernel].region for call in entry.calls)
     is_small = not entry.symbols and len(tensors) <= _MOST_DIRECT_TENSORS
@@ -145,4 +145,5 @@ def direct_call(program: Program, name: str, entry: Entry) -> Iterator[str]:
         tests += [f"tp_are_apart({spans[i]}, {earlier})" for earlier in spans[:i]]
     yield f'    tp_run tp_direct = {{.model = model, .entry = "{name}"}};'
     yield "    if ({})".format(" &&\n        ".join(tests))
-    yield f"        return tp_run_directly(&tp_direct, &tp_entries[{program.entries.index(entry)}]);"
+    number = [other.name for other in program.entries].index(name)
+    yield f"        return tp_run_directly(&tp_direct, &tp_entries[{number}]);"

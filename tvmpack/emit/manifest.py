@@ -27,6 +27,7 @@ def manifest_text(job: Job, program: Program, folder: Path, compiler: str, needs
         "library": job.files.library,
         "library_kind": "static" if job.static else "shared",
         "import_library": job.files.import_library,
+        "vendor_libraries": [name for name in job.files.vendor_libraries if name in written],
         "header": job.files.header,
         "params": job.files.params,
         "target": {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -69,9 +70,18 @@ def read(path: Path, where: str = "", *, weights: bool = True) -> onnx.ModelProt
     return model
 
 
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from attribute.g.initializer
+            yield from _tensors_in(attribute.g.node)
+
+
 def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    attributes = [a.t for node in model.graph.node for a in node.attribute if a.HasField("t")]
-    tensors = [*model.graph.initializer, *attributes]
+    tensors = [*model.graph.initializer, *_tensors_in(model.graph.node)]
+    tensors += [tensor for function in model.functions for tensor in _tensors_in(function.node)]
     return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
@@ -85,11 +95,18 @@ def _external_files(model: onnx.ModelProto, path: Path, where: str) -> list[str]
     return locations
 
 
+def _own_folders(path: Path) -> list[Path]:
+    """If the model is a link, as in the hub's cache, its weights may be beside its target."""
+    return [path.parent.resolve(), path.resolve().parent]
+
+
 def _load_external(tensor: onnx.TensorProto, path: Path, where: str) -> None:
     # The onnx package refuses symbolic links, and the hub's cache consists of them.
     info = {entry.key: entry.value for entry in tensor.external_data}
     file = path.parent / info.get("location", "")
     try:
+        if not any(map(file.resolve().is_relative_to, _own_folders(path))):
+            raise ValueError("it is a link that leads outside the model's folder")
         offset = int(info.get("offset", 0))
         length = int(info.get("length", file.stat().st_size - offset))
         if length < 0 or offset + length > file.stat().st_size:

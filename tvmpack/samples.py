@@ -20,6 +20,10 @@ from tvmpack.errors import ArgumentError, InputError, suggest
 from tvmpack.loader import Library, TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
+# What Hugging Face's exporters call the length of a decoder's mask.
+_SUMS = dict.fromkeys(
+    ["total_sequence_length", "past_sequence_length + 1"], "past_sequence_length + sequence_length"
+)
 
 
 def read_arrays(path: Path) -> Arrays:
@@ -79,6 +83,10 @@ def dimension_values(
         # Spread, unequal values show mixed-up axes; a small batch keeps large models quick.
         near = 1 + spread if "batch" in name.lower() else wanted + spread * position
         values[name] = min(max(near, span["min"]), span["max"])
+    for name in values:
+        parts = [part.strip() for part in _SUMS.get(name, name).split("+")]
+        if len(parts) > 1 and all(part in values for part in parts):
+            values[name] = sum(values[part] for part in parts)
     return values
 
 

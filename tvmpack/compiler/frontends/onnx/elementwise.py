@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from tvmpack.compiler.frontends.onnx.node import Node, converts, dtype_of
+from tvmpack.compiler.frontends.onnx.node import Node, converts, dtype_of, expect
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr, Operand, apply, select
 from tvmpack.compiler.ir.graph import Unsupported
@@ -75,11 +75,12 @@ def sigmoid(x: Expr) -> Expr:
 def log1p(x: Expr) -> Expr:
     # The ratio undoes the rounding of 1 + x, which would otherwise lose a small x.
     rounded = x + 1
-    return select(apply("eq", rounded, 1), x, apply("log", rounded) * (x / (rounded - 1)))
+    is_itself = apply("or", apply("eq", rounded, 1), apply("eq", x, math.inf))
+    return select(is_itself, x, apply("log", rounded) * (x / (rounded - 1)))
 
 
 def _expm1(x: Expr) -> Expr:
-    """For x <= 0, without the cancellation in exp(x) - 1."""
+    """For x <= 1, without the cancellation in exp(x) - 1."""
     half = apply("tanh", x * 0.5)
     return half * 2 / (1 - half)
 
@@ -94,10 +95,9 @@ def _where_negative(x: Expr, value: Operand) -> Expr:
 
 def _gelu(n: Node, x: Expr) -> Expr:
     if n.choice("approximate", "none", "tanh") == "tanh":
-        curve = apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
-    else:
-        curve = apply("erf", x * math.sqrt(0.5))
-    return x * 0.5 * (curve + 1)
+        # Equal to 1 + tanh, halved, but without its cancellation for negative x.
+        return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
 
 
 def _is_infinite(n: Node, x: Expr) -> Expr:
@@ -117,26 +117,60 @@ def _shrink(n: Node, x: Expr) -> Expr:
 
 
 def _modulo(n: Node, a: Expr, b: Expr) -> Expr:
-    if not n.attr("fmod", 0) and is_float(a.dtype):
-        raise Unsupported("floats and fmod=0")
-    return apply("rem" if n.attr("fmod", 0) else "mod", a, b)
+    if n.choice("fmod", 0, 1):
+        return apply("rem", a, b)
+    if not is_float(a.dtype):
+        return apply("mod", a, b)
+    rest, is_negative = apply("rem", a, b), apply("lt", b, 0)
+    moved = select(apply("xor", apply("lt", rest, 0), is_negative), rest + b, rest)
+    return select(apply("eq", rest, 0), select(is_negative, ir.const(-0.0, rest.dtype), 0), moved)
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By squaring. Beyond 63 only the parity matters, since any base but 0 or ±1 overflows."""
+    parity = apply("and", exponent, 1)
+    is_negative = apply("lt", exponent, 0)
+    bits = select(is_negative, parity, apply("min", exponent, parity + 62))
+    # Unsigned, so that squares that are never chosen may wrap around.
+    result, square = ir.const(1, "uint64"), ir.cast(base, "uint64")
+    for bit in range(6):
+        result = select(apply("eq", apply("and", bits, 1 << bit), 0), result, result * square)
+        square = square * square
+    vanishes = ir.both(is_negative, apply("ne", apply("abs", base), 1))
+    return select(vanishes, 0, ir.cast(result, base.dtype))
 
 
 def _power(n: Node, base: Expr, exponent: Expr) -> Expr:
     if exponent.op == "const" and exponent.data in (1, 2, 3, 4):
         return functools.reduce(Expr.__mul__, [base] * int(exponent.data))
-    if not is_float(base.dtype) and itemsize(base.dtype) == 8:
-        raise Unsupported("a 64-bit integer base")
+    if base.dtype == "int64" and not is_float(exponent.dtype):
+        return _integer_power(base, exponent)
     base, exponent = ir.widened(base), ir.widened(exponent)
     wide = base.dtype if base.dtype == exponent.dtype == "float32" else "float64"
     return ir.cast(apply("pow", ir.cast(base, wide), ir.cast(exponent, wide)), base.dtype)
 
 
+def _bit_shift(n: Node, x: Expr, amount: Expr) -> Expr:
+    """As a product or quotient of unsigned numbers, in which the sign is filled in by inverting."""
+    bits = 8 * itemsize(x.dtype)
+    unsigned = f"uint{bits}"
+    kept = clamp(amount, 0, bits - 1)
+    powers = n.constant([1 << k for k in range(bits)], unsigned)
+    power, fits = powers[[ir.lookup(kept, bits, from_end=False)]], apply("eq", kept, amount)
+    if n.choice("direction", "LEFT", "RIGHT") == "LEFT":
+        return ir.cast(select(fits, ir.cast(x, unsigned) * power, 0), x.dtype)
+    sign = select(apply("lt", x, 0), apply("not", ir.const(0, x.dtype)), 0)
+    shifted = select(fits, ir.cast(apply("xor", x, sign), unsigned) / power, 0)
+    return apply("xor", ir.cast(shifted, x.dtype), sign)
+
+
 _FORMULAS: dict[str, Callable[..., Expr]] = {
+    "BitShift": _bit_shift,
     "Celu": lambda n, x: _where_negative(
         x, _expm1(x / n.attr("alpha", 1.0)) * n.attr("alpha", 1.0)
     ),
     "Elu": lambda n, x: _where_negative(x, _expm1(x) * n.attr("alpha", 1.0)),
+    "Expm1": lambda n, x: select(apply("lt", x, 1), _expm1(x), apply("exp", x) - 1),
     "Gelu": _gelu,
     "Greater": lambda n, a, b: apply("lt", b, a),
     "GreaterOrEqual": lambda n, a, b: apply("le", b, a),
@@ -145,6 +179,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "IsInf": _is_infinite,
     "IsNaN": lambda n, x: apply("ne", x, x),
     "LeakyRelu": lambda n, x: _where_negative(x, x * n.attr("alpha", 0.01)),
+    "Log1p": lambda n, x: log1p(x),
     "Mean": lambda n, *xs: functools.reduce(Expr.__add__, xs) / len(xs),
     "Mish": lambda n, x: x * apply("tanh", _softplus(x)),
     "Mod": _modulo,
@@ -191,7 +226,21 @@ def cast(n: Node) -> Buffer:
     return n[0] if dtype == n[0].dtype else n.map(lambda x: ir.cast(x, dtype), n[0])
 
 
-@converts("Identity")
+@converts("BitCast")
+def bit_cast(n: Node) -> Buffer:
+    source, dtype = n[0].dtype, dtype_of(n.attr("to"))
+    expect(itemsize(source) == itemsize(dtype), f"{source} and {dtype} differ in width")
+    if source != dtype and (is_float(source) or is_float(dtype) or dtype == "bool"):
+        raise Unsupported("floats, or a result of bool")
+    return n.map(lambda x: ir.cast(x, dtype), n[0])
+
+
+@converts("OptionalHasElement")
+def has_element(n: Node) -> Buffer:
+    return n.constant(n.optional(0) is not None, "bool")
+
+
+@converts("Identity", "OptionalGetElement")
 def identity(n: Node) -> Buffer:
     return n[0]
 

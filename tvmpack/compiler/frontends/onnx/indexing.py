@@ -56,6 +56,39 @@ def gather_nd(n: Node) -> Buffer:
     return n.compute([*indices.shape[:-1], *x.shape[batch + depth :]], element)
 
 
+@converts("OneHot")
+def one_hot(n: Node) -> Buffer:
+    indices, depths, values = n[0], n.sizes(1, "depth"), n[2]
+    expect(len(depths) == 1 and values.shape == (2,), "it takes one depth and two values")
+    axis = axis_in(n.attr("axis", -1), len(indices.shape) + 1)
+
+    def element(i: list[Dim]) -> Expr:
+        index = ir.cast(indices[[*i[:axis], *i[axis + 1 :]]], "int64")
+        hot = ir.apply("eq", index, ir.index(i[axis]))
+        if n.opset >= 11 and not indices.dtype.startswith("uint"):
+            hot = ir.apply("or", hot, ir.apply("eq", index, ir.index(i[axis] - depths[0])))
+        return ir.select(hot, values[[1]], values[[0]])
+
+    return n.compute([*indices.shape[:axis], depths[0], *indices.shape[axis:]], element)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(n: Node) -> Buffer:
+    x, lengths, batch, time = n[0], n[1], n.attr("batch_axis", 1), n.attr("time_axis", 0)
+    expect(
+        {batch, time} == {0, 1} and len(x.shape) > len(lengths.shape) == 1, "its axes do not fit"
+    )
+    n.graph.unify(lengths.shape[0], x.shape[batch], "the batches")
+
+    def element(i: list[Dim]) -> Expr:
+        length = ir.lookup(lengths[[i[batch]]], x.shape[time] + 1, from_end=False)
+        mirrored = ir.index(length) - ir.index(i[time] + 1)
+        source = ir.select(ir.apply("lt", mirrored, 0), ir.index(i[time]), mirrored)
+        return x[put(i, [time], [ir.lookup(source, x.shape[time], from_end=False)])]
+
+    return n.compute(x.shape, element)
+
+
 def _require_choices(n: Node, size: Dim) -> None:
     # A kernel replaces a bad index by 0 and reports it, so element 0 must exist.
     count = n[1].size

@@ -13,6 +13,7 @@ from tvmpack.compiler.frontends.onnx.node import (
     broadcast,
     constant_of,
     converts,
+    dtype_of,
     expect,
     put,
 )
@@ -75,6 +76,8 @@ def reshaped(n: Node, x: Buffer, new: Sequence[Dim]) -> Buffer:
     if tuple(new) == x.shape:
         return x
     n.graph.unify(x.size, dims.product(new), "the element counts before and after")
+    if x.size == 0 or 0 in new:
+        return n.compute(new, lambda i: ir.const(0, x.dtype))
     groups = _matching_groups(x.shape, new)
 
     def element(i: list[Dim]) -> Expr:
@@ -237,7 +240,10 @@ def slice_(n: Node) -> Buffer:
         first = _slice_bound(n, start, size, 0, last)
         span = _slice_bound(n, end, size, 0 if step > 0 else -1, last) - first
         firsts.append(first)
-        lengths.append(dims.maximum(dims.ceildiv(span if step > 0 else -span, abs(step)), 0))
+        length = dims.maximum(dims.ceildiv(span if step > 0 else -span, abs(step)), 0)
+        # Saying so lets it broadcast.
+        is_single = step > 0 and (start == -1 or end == start + 1)
+        lengths.append(dims.minimum(length, 1) if is_single else length)
 
     def element(i: list[Dim]) -> Expr:
         moved = [first + i[a] * step for first, a, step in zip(firsts, axes, steps, strict=True)]
@@ -278,8 +284,10 @@ def pad(n: Node) -> Buffer:
     fill = ir.const(n.attr("value", 0), x.dtype)
     if mode == "constant":
         return padded(n, x, before, after, scalar(n[2]) if n.optional(2) else fill)
-    if not all(dims.at_most(0, amount) for amount in pads):
-        raise Unsupported(f"negative pads in {mode} mode")
+    # Negative pads crop, and the rest is then taken from what remains.
+    cuts = [[dims.minimum(amount, 0) for amount in side] for side in (before, after)]
+    x = padded(n, x, cuts[0], cuts[1], fill)
+    before, after = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
     grown = [axis for axis in axes if before[axis] != 0 or after[axis] != 0]
     for axis in grown:
         n.graph.require(1, x.shape[axis], f"an empty axis cannot be padded in {mode} mode")
@@ -318,3 +326,10 @@ def triangle(n: Node) -> Buffer:
         return ir.select(ir.apply("le", *((k, diagonal) if upper else (diagonal, k))), x[i], 0)
 
     return n.compute(x.shape, element)
+
+
+@converts("EyeLike")
+def eye_like(n: Node) -> Buffer:
+    expect(len(n[0].shape) == 2, "its input must be a matrix")
+    dtype, k = dtype_of(n.attr("dtype")) if n.attr("dtype") else n[0].dtype, n.attr("k", 0)
+    return n.compute(n[0].shape, lambda i: ir.cast(ir.apply("eq", ir.index(i[1] - i[0]), k), dtype))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from tvmpack import dims
 from tvmpack.arrays import numpy_type
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
@@ -97,10 +98,14 @@ class Node:
 
     def call(self, op: str, *inputs: Buffer | None, **attributes: Any) -> Buffer:
         """The first result of a standard operator, with all its checks."""
+        return self.calls(op, 1, *inputs, **attributes)[0]
+
+    def calls(self, op: str, count: int, *inputs: Buffer | None, **attributes: Any) -> list[Buffer]:
         names = ["" if x is None else f"x{position}" for position, x in enumerate(inputs)]
         given = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
-        proto = onnx.helper.make_node(op, names, ["y"], **attributes)
-        return self.importer.expand([proto], given, ["y"], _OPSET_OF_CALLS)[0]
+        outputs = [f"y{position}" for position in range(count)]
+        proto = onnx.helper.make_node(op, names, outputs, **attributes)
+        return self.importer.expand([proto], given, outputs, _OPSET_OF_CALLS)
 
     def optional(self, position: int) -> Buffer | None:
         return self._inputs[position] if position < len(self._inputs) else None
@@ -152,7 +157,7 @@ class Node:
         return [int(value) for value in self.array(position, name).flat]
 
     def constant(self, data: Any, dtype: str) -> Buffer:
-        return ir.constant_buffer(self.graph.origin.name, np.asarray(data, dtype))
+        return ir.constant_buffer(self.graph.origin.name, np.asarray(data, numpy_type(dtype)))
 
     def compute(self, shape: Sequence[Dim], body: Callable[[list[Dim]], Expr]) -> Buffer:
         return self.graph.compute(shape, body)
@@ -165,8 +170,17 @@ class Node:
                 if result[axis] == 1:
                     result[axis] = size
                 elif size != 1:
-                    result[axis] = self.graph.unify(result[axis], size, "broadcast sizes")
+                    result[axis] = self._broadcast_size(result[axis], size)
         return tuple(result)
+
+    def _broadcast_size(self, a: Dim, b: Dim) -> Dim:
+        for small, large in ((a, b), (b, a)):
+            # Such as the length of x[-1:], which is 1 unless x is empty.
+            if _is_at_most_one(small) and not _is_at_most_one(large) and small != 0:
+                problem = f"an empty axis cannot be broadcast to {dims.render(large)}"
+                self.graph.require(dims.minimum(large, 1), small, problem)
+                return large
+        return self.graph.unify(a, b, "broadcast sizes")
 
     def map(self, body: Callable[..., Expr], *inputs: Buffer) -> Buffer:
         """An elementwise operation, with NumPy's broadcasting."""
@@ -174,11 +188,15 @@ class Node:
         return self.compute(shape, lambda i: body(*(broadcast(x, i) for x in inputs)))
 
 
+def _is_at_most_one(size: Dim) -> bool:
+    return dims.interval(size)[1] <= 1
+
+
 def broadcast_index(shape: Sequence[Dim], index: Sequence[Dim]) -> list[Dim]:
     if len(shape) > len(index):
         raise InvalidModel(f"cannot broadcast {len(shape)} axes to {len(index)}")
     tail = index[len(index) - len(shape) :]
-    return [0 if size == 1 else i for size, i in zip(shape, tail, strict=True)]
+    return [0 if _is_at_most_one(size) else i for size, i in zip(shape, tail, strict=True)]
 
 
 def broadcast(buffer: Buffer, index: Sequence[Dim]) -> Expr:
@@ -212,10 +230,11 @@ def expect(condition: bool, problem: str) -> None:
 # It may give None for an output that it cannot compute.
 Converter = Callable[[Node], Buffer | Sequence[Buffer | None]]
 CONVERTERS: dict[str, Converter] = {}
+_C = TypeVar("_C", bound=Converter)
 
 
-def converts(*operators: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*operators: str) -> Callable[[_C], _C]:
+    def register(converter: _C) -> _C:
         CONVERTERS.update(dict.fromkeys(operators, converter))
         return converter
 

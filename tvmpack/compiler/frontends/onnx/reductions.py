@@ -26,7 +26,7 @@ def _square(x: Expr) -> Expr:
     return x * x
 
 
-def _fold(
+def fold(
     n: Node, op: str, x: Buffer, axes: Sequence[int], each: Callable[[Expr], Expr] = lambda x: x
 ) -> Buffer:
     """Reduce over `axes`, which stay with a size of 1."""
@@ -41,28 +41,28 @@ def _mean(
     n: Node, x: Buffer, axes: Sequence[int], each: Callable[[Expr], Expr] = lambda x: x
 ) -> Buffer:
     count = ir.index(dims.product(x.shape[axis] for axis in axes), arithmetic_type(x.dtype))
-    return n.map(lambda total: total / count, _fold(n, "add", x, axes, each))
+    return n.map(lambda total: total / count, fold(n, "add", x, axes, each))
 
 
 def _log_sum_exp(n: Node, x: Buffer, axes: Sequence[int]) -> Buffer:
     def finite(top: Expr) -> Expr:
         return ir.select(apply("lt", apply("abs", top), math.inf), top, 0)
 
-    shift = n.map(finite, _fold(n, "max", x, axes))
-    total = _fold(n, "add", n.map(Expr.__sub__, x, shift), axes, _exp)
+    shift = n.map(finite, fold(n, "max", x, axes))
+    total = fold(n, "add", n.map(Expr.__sub__, x, shift), axes, _exp)
     return n.map(lambda a, b: _log(a) + b, total, shift)
 
 
 _REDUCERS: dict[str, Callable[[Node, Buffer, Sequence[int]], Buffer]] = {
-    "ReduceSum": lambda n, x, axes: _fold(n, "add", x, axes),
-    "ReduceProd": lambda n, x, axes: _fold(n, "mul", x, axes),
-    "ReduceMax": lambda n, x, axes: _fold(n, "max", x, axes),
-    "ReduceMin": lambda n, x, axes: _fold(n, "min", x, axes),
+    "ReduceSum": lambda n, x, axes: fold(n, "add", x, axes),
+    "ReduceProd": lambda n, x, axes: fold(n, "mul", x, axes),
+    "ReduceMax": lambda n, x, axes: fold(n, "max", x, axes),
+    "ReduceMin": lambda n, x, axes: fold(n, "min", x, axes),
     "ReduceMean": _mean,
-    "ReduceSumSquare": lambda n, x, axes: _fold(n, "add", x, axes, _square),
-    "ReduceL1": lambda n, x, axes: _fold(n, "add", x, axes, lambda x: apply("abs", x)),
-    "ReduceL2": lambda n, x, axes: n.map(_sqrt, _fold(n, "add", x, axes, _square)),
-    "ReduceLogSum": lambda n, x, axes: n.map(_log, _fold(n, "add", x, axes)),
+    "ReduceSumSquare": lambda n, x, axes: fold(n, "add", x, axes, _square),
+    "ReduceL1": lambda n, x, axes: fold(n, "add", x, axes, lambda x: apply("abs", x)),
+    "ReduceL2": lambda n, x, axes: n.map(_sqrt, fold(n, "add", x, axes, _square)),
+    "ReduceLogSum": lambda n, x, axes: n.map(_log, fold(n, "add", x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -86,7 +86,34 @@ def reduce(n: Node) -> Buffer:
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(n: Node) -> Buffer:
     axes = range(2, len(n[0].shape))
-    return _mean(n, n[0], axes) if n.op == "GlobalAveragePool" else _fold(n, "max", n[0], axes)
+    return _mean(n, n[0], axes) if n.op == "GlobalAveragePool" else fold(n, "max", n[0], axes)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(n: Node) -> Buffer:
+    x, p = n[0], n.attr("p", 2)
+    sums = fold(n, "add", x, range(2, len(x.shape)), lambda a: magnitude_to_the(a, p))
+    return n.map(lambda total: magnitude_to_the(total, 1 / p), sums)
+
+
+def magnitude_to_the(x: Expr, power: float) -> Expr:
+    expect(power > 0, "p must be positive")
+    size = apply("abs", x)
+    return {1: size, 2: _square(x), 0.5: _sqrt(size)}.get(power) or apply("pow", size, power)
+
+
+@converts("Hardmax")
+def hardmax(n: Node) -> Buffer:
+    x = n[0]
+    axis = axis_in(n.attr("axis", -1 if n.opset >= 13 else 1), len(x.shape))
+    if n.opset < 13:
+        x = reshaped(n, x, [*x.shape[:axis], dims.product(x.shape[axis:])])
+    best = n.call("ArgMax", x, axis=axis)
+
+    def element(i: list[Dim]) -> Expr:
+        return ir.cast(apply("eq", best[put(i, [axis], [0])], ir.index(i[axis])), x.dtype)
+
+    return reshaped(n, n.compute(x.shape, element), n[0].shape)
 
 
 @converts("ArgMax", "ArgMin")
@@ -94,7 +121,7 @@ def position_of_extreme(n: Node) -> Buffer:
     x, last = n[0], n.attr("select_last_index", 0)
     axis = axis_in(n.attr("axis", 0), len(x.shape))
     n.graph.require(1, x.shape[axis], "its axis must not be empty")
-    best = _fold(n, n.op[3:].lower(), x, [axis])
+    best = fold(n, n.op[3:].lower(), x, [axis])
     pick = "max" if last else "min"
 
     def candidate(i: list[Dim], k: list[Dim]) -> Expr:
@@ -114,14 +141,14 @@ def softmax(n: Node) -> Buffer:
     axis = axis_in(n.attr("axis", -1 if n.opset >= 13 else 1), rank)
     # Before opset 13 the input counted as a matrix, split at the axis.
     axes = [axis] if n.opset >= 13 else range(axis, rank)
-    shifted = n.map(Expr.__sub__, x, _fold(n, "max", x, axes))
+    shifted = n.map(Expr.__sub__, x, fold(n, "max", x, axes))
     if n.op == "LogSoftmax":
         # The largest terms are exactly 1, and are summed apart so that they swamp no small ones.
-        ones = _fold(n, "add", shifted, axes, lambda a: ir.cast(apply("eq", a, 0), a.dtype))
-        rest = _fold(n, "add", shifted, axes, lambda a: ir.select(apply("eq", a, 0), 0, _exp(a)))
+        ones = fold(n, "add", shifted, axes, lambda a: ir.cast(apply("eq", a, 0), a.dtype))
+        rest = fold(n, "add", shifted, axes, lambda a: ir.select(apply("eq", a, 0), 0, _exp(a)))
         return n.map(Expr.__sub__, shifted, n.map(lambda k, r: log1p(k - 1 + r), ones, rest))
     powers = n.map(_exp, shifted)
-    return n.map(lambda a, total: a * (1 / total), powers, _fold(n, "add", powers, axes))
+    return n.map(lambda a, total: a * (1 / total), powers, fold(n, "add", powers, axes))
 
 
 def _standardised(n: Node, x: Buffer, axes: Sequence[int], centre: bool = True) -> list[Buffer]:

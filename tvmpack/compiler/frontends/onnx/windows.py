@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tvmpack import dims
 from tvmpack.compiler.frontends.onnx.movement import padded
 from tvmpack.compiler.frontends.onnx.node import Node, converts, expect
+from tvmpack.compiler.frontends.onnx.reductions import magnitude_to_the
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Unsupported
@@ -115,12 +116,10 @@ def conv(n: Node) -> Buffer:
 def conv_transpose(n: Node) -> Buffer:
     """One dense convolution for all the phases of the stride, and then an interleaving."""
     (window, groups), weights = _filters(n), n[1]
-    if set(window.dilations) != {1}:
-        raise Unsupported("dilations")
     channels = n.graph.unify(n[0].shape[1], weights.shape[0], "the channels of input and weights")
     depth, width, steps = channels // groups, weights.shape[1], window.strides
     sizes = _transposed_sizes(n, window)
-    taps = list(map(dims.ceildiv, window.kernel, steps))
+    taps = list(map(dims.ceildiv, window.spans, steps))
     counts = [
         dims.ceildiv(s + b, step) for s, b, step in zip(sizes, window.before, steps, strict=True)
     ]
@@ -133,7 +132,10 @@ def conv_transpose(n: Node) -> Buffer:
         group, *phases, column = ir.unflatten(i[0], filter_shape)
         parts = zip(taps, i[2:], steps, phases, strict=True)
         at = [(count - 1 - tap) * step + phase for count, tap, step, phase in parts]
-        valid = ir.both(*map(ir.inside, at, window.kernel))
+        # A dilated kernel has zeros between its taps.
+        on_taps = [ir.inside(j % d, 1) for j, d in zip(at, window.dilations, strict=True)]
+        valid = ir.both(*map(ir.inside, at, window.spans), *on_taps)
+        at = [j // d for j, d in zip(at, window.dilations, strict=True)]
         return ir.select(valid, weights[[group * depth + i[1], column, *at]], zero, lazy=True)
 
     filters = n.compute([dims.product(filter_shape), depth, *taps], phase_weight)
@@ -176,19 +178,23 @@ def _transposed_sizes(n: Node, window: _Window) -> list[Dim]:
     return sizes
 
 
-@converts("MaxPool", "AveragePool")
-def pool(n: Node) -> Buffer:
+@converts("MaxPool", "AveragePool", "LpPool")
+def pool(n: Node) -> Buffer | list[Buffer]:
     n.ignore("storage_order")
     window, dtype = _Window(n, n.attr("kernel_shape")), n[0].dtype
     op = "max" if n.op == "MaxPool" else "add"
     counts = window.slide(n, bool(n.attr("ceil_mode", 0)))
     x = window.pad(n, counts, ir.identity_of(op, dtype))
+    if n.op == "LpPool":
+        x = n.map(lambda value: magnitude_to_the(value, n.attr("p", 2)), x)
     pooled = n.compute(
         [*x.shape[:2], *counts],
         lambda i: ir.reduce(op, window.kernel, lambda k: x[i[:2] + window.positions(i[2:], k)]),
     )
     if op == "max":
-        return pooled
+        return [pooled, _positions_of_maxima(n, window, x, pooled)] if n.is_used(1) else pooled
+    if n.op == "LpPool":
+        return n.map(lambda total: magnitude_to_the(total, 1 / n.attr("p", 2)), pooled)
     with_pads = n.attr("count_include_pad", 0)
     if with_pads and n.attr("ceil_mode", 0) and set(window.dilations) != {1}:
         # ONNX's own tests and ONNX Runtime disagree on the divisor of the last window.
@@ -206,3 +212,50 @@ def pool(n: Node) -> Buffer:
         counts, lambda i: ir.reduce("add", window.kernel, lambda k: counted(window.positions(i, k)))
     )
     return n.map(Expr.__truediv__, pooled, divisor)
+
+
+def _positions_of_maxima(n: Node, window: _Window, x: Buffer, maxima: Buffer) -> Buffer:
+    """Where each first occurs in the flattened input. `x` is the padded one."""
+
+    def candidate(i: list[Dim], k: list[Dim]) -> Expr:
+        reached = window.positions(i[2:], k)
+        at = [j - before for j, before in zip(reached, window.before, strict=True)]
+        value = x[i[:2] + reached]
+        is_best = ir.apply("or", ir.apply("eq", value, maxima[i]), ir.apply("ne", value, value))
+        found = ir.both(is_best, *map(ir.inside, at, window.sizes))
+        return ir.select(found, ir.index(ir.flatten(at, window.sizes)), ir.index(area))
+
+    area = dims.product(window.sizes)
+    first = n.compute(
+        maxima.shape, lambda i: ir.reduce("min", window.kernel, lambda k: candidate(i, k))
+    )
+
+    def element(i: list[Dim]) -> Expr:
+        place = ir.lookup(first[i], area, from_end=False)
+        if n.choice("storage_order", 0, 1):
+            place = ir.flatten(ir.unflatten(place, window.sizes)[::-1], window.sizes[::-1])
+        return ir.index(ir.flatten(i[:2], x.shape[:2]) * area + place)
+
+    return n.compute(maxima.shape, element)
+
+
+@converts("Col2Im")
+def columns_to_image(n: Node) -> Buffer:
+    x, sizes, kernel = n[0], n.sizes(1, "image_shape"), n.sizes(2, "block_shape")
+    expect(len(x.shape) == 3, "its input must have 3 axes")
+    channels = x.shape[1] // dims.product(kernel)
+    image = Buffer("image", x.dtype, (x.shape[0], channels, *sizes))
+    window = _Window(n.with_inputs(image), kernel)
+    counts = window.slide(n)
+    n.graph.unify(channels * dims.product(kernel), x.shape[1], "the sizes of columns and blocks")
+    n.graph.unify(dims.product(counts), x.shape[2], "the numbers of columns and blocks")
+
+    def term(i: list[Dim], k: list[Dim]) -> Expr:
+        parts = zip(i[2:], window.before, k, window.dilations, window.strides, strict=True)
+        starts = [(j + before - tap * d, step) for j, before, tap, d, step in parts]
+        block = [start // step for start, step in starts]
+        on_grid = [ir.inside(start % step, 1) for start, step in starts]
+        value = x[[i[0], ir.flatten([i[1], *k], [channels, *kernel]), ir.flatten(block, counts)]]
+        return ir.select(ir.both(*on_grid, *map(ir.inside, block, counts)), value, 0, lazy=True)
+
+    return n.compute(image.shape, lambda i: ir.reduce("add", kernel, lambda k: term(i, k)))

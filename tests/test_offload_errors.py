@@ -4,7 +4,7 @@ import subprocess
 
 import onnx
 import pytest
-from support import cli, model, require_program
+from support import cli, model, require_program, write_recipe
 
 from tvmpack import builder
 from tvmpack.compiler import tasks
@@ -179,6 +179,22 @@ def test_an_offload_that_takes_nothing_is_an_error_unless_optional(folder, check
     assert caught.value.where.startswith(f"{recipe}:5 ") and reason in str(caught.value)
     recipe.write_text(recipe.read_text() + "\n    optional: true")
     check(recipe)
+
+
+def test_a_symbol_that_a_shared_library_lacks_is_found_at_build_time(folder, check):
+    subprocess.run(["gcc", "-shared", "-fPIC", "imp.c", "-o", "libimp.so"], cwd=folder, check=True)
+    recipe, number = recipe_with(folder, f"{CALL}, imp_gone()")
+    text = recipe.read_text().replace("[imp.c]", "[]").replace("[.]", "[., /usr/include]")
+    recipe.write_text(text.replace(" libraries: []", " libraries: [libimp.so]"))
+    with pytest.raises(InputError, match=f'nothing defines "imp_gone".*\\n.*yaml:{number} '):
+        check(recipe)
+
+
+def test_broadcasting_does_not_admit_a_batch_of_matrices(tmp_path, check):
+    graph = "f (float[2, 3, 3] a) => (float[2, 3, 3] c) { [batched] c = MatMul(a, a) }"
+    rule = {"match": "matmul", "broadcast": True, "call": "f({in0}, {in1}, {out0})"}
+    with pytest.raises(InputError, match=r"batched: in0 is \[2, 3, 3\], rule wants a matrix"):
+        check(write_recipe(tmp_path, {"f": model(graph)}, offloads={"imp": {"rules": [rule]}}))
 
 
 def test_a_plugin_may_be_an_entry_point(folder, check, monkeypatch, tmp_path):

@@ -263,12 +263,21 @@ def test_each_handle_has_a_context_and_a_status_is_an_error(built, tmp_path, mon
 
 
 def test_verify_names_the_rule_whose_call_is_wrong(tmp_path):
-    acme = {**OFFLOADS["acme"], "rules": OFFLOADS["acme"]["rules"][:1]}
-    wrong = "acme_scale({in0}, {out0}, {in0.size}, -{attrs.alpha})"
-    acme["rules"] = [*acme["rules"], {"match": "leaky_relu", "call": wrong}]
-    recipe = recipe_in(tmp_path, {"diamond": MODELS["diamond"]}, {"acme": acme}, **STRICT)
+    wrong = {
+        "leaky_relu": "acme_scale({in0}, {out0}, {in0.size}, -{attrs.alpha})",
+        "mul": "for (int i = 0; i < 4; i++) {out0}[i] = {in0}[i] & {in1}[i]",  # right on 0 and 1
+    }
+    rules = [OFFLOADS["acme"]["rules"][0], *({"match": m, "call": c} for m, c in wrong.items())]
+    product = model("g (int32[4] a, int32[4] b) => (int32[4] c) { [times] c = Mul(a, b) }")
+    functions = {"diamond": MODELS["diamond"], "product": product}
+    recipe = recipe_in(
+        tmp_path, functions, {"acme": {**OFFLOADS["acme"], "rules": rules}}, **STRICT
+    )
     result = cli("verify", recipe, "--json")
-    (found,) = json.loads(result.stdout)["wrong_rules"]
-    assert (result.returncode, found["rule"]) == (1, "acme.leaky_relu")
-    assert found["nodes"] == ["leak", "leak2"] and "-{attrs.alpha}" in found["where"]
+    found = json.loads(result.stdout)["wrong_rules"]
+    assert [(item["entry"], item["rule"], item["nodes"]) for item in found] == [
+        ("diamond", "acme.leaky_relu", ["leak", "leak2"]),
+        ("product", "acme.mul", ["times"]),
+    ]
+    assert result.returncode == 1 and "-{attrs.alpha}" in found[0]["where"]
     assert "the call of acme.leaky_relu is wrong" in result.stderr

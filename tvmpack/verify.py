@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -250,8 +252,31 @@ def _cases(library: Library, entry: str, given: Arrays | None) -> Iterator[tuple
             yield run(samples.made_up_inputs(library, entry, sizes))
         except ArgumentError as error:
             refusals.append(error)
+        else:
+            fitting = sizes
     if len(refusals) == len(tried):
         raise refusals[-1]
+    if wider := _with_wider_integers(library, entry, fitting):
+        with suppress(ArgumentError):
+            yield run(wider)
+
+
+def _with_wider_integers(library: Library, entry: str, sizes: dict[str, int]) -> Arrays | None:
+    """For an offloaded entry, since many a wrong call is right on 0 and 1.
+
+    Not where they may be indices, which a vendor's function need not check.
+    """
+    described = library.bundle.manifest["entries"][entry]
+    is_offloaded = (described.get("placement") or {}).get("placed")
+    if not is_offloaded or any(re.search("gather|scatter", call) for call in described["calls"]):
+        return None
+    inputs, random = samples.made_up_inputs(library, entry, sizes), np.random.default_rng(0)
+    wider = {
+        name: np.asarray(random.integers(2, 10, array.shape), array.dtype)
+        for name, array in inputs.items()
+        if array.dtype.kind in "iu" and "mask" not in name.lower()
+    }
+    return {**inputs, **wider} if wider else None
 
 
 def _reference(

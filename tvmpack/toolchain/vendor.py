@@ -67,8 +67,11 @@ class _Builder:
         self.folder.mkdir(exist_ok=True)
         for library in offload.libraries:
             self._add_library(library)
-        folders = [*offload.include_dirs, self.job.folder]
-        includes = [f"-I{folder}" for folder in folders[:-1]] + ["-iquote", str(folders[-1])]
+        includes = ["-iquote", str(self.job.folder)]
+        for folder in offload.include_dirs:
+            # The system's own would hide the headers of the compiler's C library.
+            is_systems = any((folder / name).is_file() for name in ("features.h", "bits/types.h"))
+            includes += ["-idirafter" if is_systems else "-I", str(folder)]
         includes += self._system_includes(offload)
         for source in offload.sources:
             self._add_source(offload, source, includes)
@@ -91,8 +94,9 @@ class _Builder:
         return [flag for folder in folders for flag in ("-idirafter", folder)]
 
     def _borrows_from_system(self, offload: Offload) -> bool:
-        by_name = any(library.path is None for library in offload.libraries)
-        return by_name and self.driver.is_bundled and self.triple.uses_glibc
+        paths = [library.path for library in offload.libraries]
+        is_installed = any(path is None or path.is_relative_to("/usr") for path in paths)
+        return is_installed and self.driver.is_bundled and self.triple.uses_glibc
 
     def _add_source(self, offload: Offload, source: VendorFile, includes: list[str]) -> None:
         name, suffix = f"vendor{len(self.parts.objects)}", source.path.suffix

@@ -82,7 +82,7 @@ def unflatten(offset: Dim, shape: Sequence[Dim]) -> list[Dim]:
     indices = []
     for position in range(len(shape)):
         step = dims.product(shape[position + 1 :])
-        index = 0 if shape[position] == 1 else offset // step
+        index = 0 if shape[position] == 1 or step == 0 else offset // step
         indices.append(index)
         offset = offset - index * step
     return indices

@@ -166,8 +166,6 @@ class Matcher:
     def _check_plain_shapes(
         self, match: Match, owners: Sequence[tuple[Operator, Operator | None]]
     ) -> None:
-        if self.rule.broadcast:
-            return
         described = dict(self.rule.shapes)
         for position, (operator, before) in enumerate(owners):
             name, buffer = f"in{position}", match.inputs[position]
@@ -179,12 +177,17 @@ class Matcher:
                 raise Decline(f'{name} is {shape}, rule wants {usual} unless it has "shapes"')
         for before, operator in zip(match.operators, match.operators[1:], strict=False):
             grows = before.outputs[0].shape != operator.outputs[0].shape
-            if grows and operator.kind in names.BROADCASTING:
+            if grows and operator.kind in names.BROADCASTING and not self.rule.broadcast:
                 raise Decline(f"{operator.kind} broadcasts the result of {before.kind}")
 
     def _usual_shape(self, operator: Operator, before: Operator | None, buffer: Buffer) -> str:
         """What a call would take this input for, if that is not what it is."""
         shape, result = buffer.shape, operator.outputs[0].shape
+        is_factor = operator.kind == "matmul" and buffer in operator.inputs[:2]
+        if is_factor and not self.rule.ranks and len(shape) != 2:
+            return "a matrix"
+        if self.rule.broadcast:
+            return ""
         after = names.family(before.kind) if before else ""
         if operator.kind == "add" and after in ("matmul", "conv") and result:
             axis = len(result) - 1 if after == "matmul" else 1
@@ -195,10 +198,8 @@ class Matcher:
             padded = (1,) * (len(result) - len(shape)) + shape
             return "" if padded == result else dims.render_shape(result)
         if operator.kind == "matmul":
-            if buffer not in operator.inputs[:2]:
+            if not is_factor:
                 return "" if shape == result[-1:] else f"a bias of {dims.render(result[-1])}"
-            if not self.rule.ranks and len(shape) != 2:
-                return "a matrix"
             if len(shape) < 2 or shape[:-2] != result[:-2]:
                 return f"matrices in a batch of {dims.render_shape(result[:-2])}"
         return ""

@@ -6,6 +6,7 @@ summing into all the free registers in turn. The models take every load to hit t
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
@@ -24,7 +25,6 @@ CORES = [
     ("aarch64-linux-gnu", "neoverse-n2"),
     ("aarch64-linux-gnu", "neoverse-v1"),
     ("aarch64-linux-gnu", "neoverse-v2"),
-    ("aarch64-linux-gnu", "cortex-a76"),
     ("aarch64-linux-gnu", "cortex-a55"),
     ("aarch64-linux-gnu", "cortex-a53"),
     ("armv7-linux-gnueabihf", "cortex-a9"),
@@ -36,11 +36,15 @@ CORES = [
 ITERATIONS = 100
 
 
+@functools.cache
 def find_llvm_mca() -> str:
+    """Empty if there is none that knows these cores."""
     names = [os.environ.get("LLVM_MCA", ""), "llvm-mca-22", "llvm-mca"]
     for path in filter(None, map(shutil.which, names)):
-        return path
-    raise SystemExit("llvm-mca is not found: install llvm-22, or set LLVM_MCA to its path")
+        found = re.search(r"version (\d+)", subprocess.check_output([path, "--version"], text=True))
+        if found and int(found[1]) >= 22:
+            return path
+    return ""
 
 
 def cycles(triple: Triple, cpu: str, lines: Sequence[str]) -> float:
@@ -83,6 +87,9 @@ def peak(triple: Triple, cpu: str) -> float:
 
 
 def share_of_peak(folder: Path) -> None:
+    if not find_llvm_mca():
+        print("\nThe inner loops need llvm-mca 22 or later: install it, or set LLVM_MCA to its path.")
+        return
     import assembly  # which imports TVM; the other benchmarks run without it
 
     from tvmpack.compiler.levels import cpu_levels

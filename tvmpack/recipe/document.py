@@ -150,7 +150,8 @@ class Document:
             else:
                 own[name.value] = (name.start_mark.line, value)
         for name, (line, value) in own.items():
-            self._line_of[(*key, name)] = line
+            place = (*key, name)
+            self._line_of[place] = line
             result[name] = self._convert(value, (*key, name))
         return result
 

@@ -28,7 +28,9 @@ def expand(document: Document, key: Key, value: Any) -> Any:
         if default is not None:
             return os.environ.get(name) or default
         if name not in os.environ:
-            remedy = f"Set it, or give a default, as in ${{{name}:-value}}."
+            remedy = "Set it, or leave out the targets that need it with --only."
+            if key[0] in ("name", "out", "functions", "files"):
+                remedy = f"Set it, or give a default, as in ${{{name}:-value}}."
             raise document.error(key, f"the environment variable {name} is not set", remedy)
         return os.environ[name]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from tvmpack.toolchain import audit
 from tvmpack.toolchain.driver import Driver
@@ -39,6 +40,7 @@ _LIBCS = {"gnu": "glibc", "android": "Android's Bionic", "uclibc": "uClibc"}
 
 def probe(linker: Linker, with_cxx: bool = False) -> None:
     driver = linker.driver
+    _check_sysroot(driver)
     _check_machine(driver, "cc", driver.cc, "machine.c")
     if with_cxx:
         _check_machine(driver, "cxx", driver.cxx, "machine.cc")
@@ -55,6 +57,17 @@ def probe(linker: Linker, with_cxx: bool = False) -> None:
     linker.link_shared([compiled], ["probe"], library, problem="its compiler cannot link")
 
 
+def _check_sysroot(driver: Driver) -> None:
+    """A compiler that finds no fitting C library there may quietly use its own."""
+    root = driver.toolchain.sysroot
+    places = ("lib*/crti.o", "usr/lib*/crti.o", "usr/lib/*/crti.o")
+    files = sorted(file for place in places for file in root.glob(place)) if root else []
+    found = [audit.mismatch(driver.triple, audit.read(driver, file, "object")) for file in files]
+    if found and found[0] and all(found):
+        problem = f"it is for {found[0][0]}, but its sysroot {root} is for {found[0][1]}"
+        raise driver.error(problem, "Name the sysroot of the device's SDK.")
+
+
 def _check_machine(driver: Driver, key: str, compiler: Sequence[str], file: str) -> None:
     source, compiled = driver.work / file, driver.work / f"{file}.o"
     source.write_text(_MACHINE)
@@ -64,6 +77,8 @@ def _check_machine(driver: Driver, key: str, compiler: Sequence[str], file: str)
     if differing is None:
         return
     remedy = f'Set "{key}" to {driver.triple.gnu_name}-{"gcc" if key == "cc" else "g++"}'
+    if "clang" in Path(compiler[0]).name and driver.triple.system == "linux":
+        remedy += ', use "toolchain: clang-cross"'
     if driver.triple.abi == "android":
         remedy = 'Use "toolchain: android-ndk"'
     elif driver.triple.system == "macos":

@@ -280,6 +280,27 @@ def test_a_graph_is_captured_once_and_follows_moved_tensors(gpu, bundle):
 
 
 @emulated
+def test_a_move_may_change_how_many_kernels_a_product_takes(gpu, tmp_path):
+    """On sm_90, rows of 65 are padded by a kernel of their own, unless `b` is not aligned."""
+    text = """g (float16[768,65] a, float16[65,1024] b)
+        => (float16[768,1024] y, float16[768,65] z) {
+        y = MatMul(a, b)  z = Neg(a) }"""
+    gpu.state.architectures[0] = 90
+    built = gpu.build(tmp_path, {"f": support.model(text)}, "-arch=sm_90", cuda_graph=True)
+    a, b = (support.normal(*shape).astype("float16") for shape in [(768, 65), (65, 1024)])
+    function, kernels = tvmpack.load(built)["f"], []
+    for shift in (0, 1, 0, 1):
+        before = gpu.state.kernels_run[0]
+        out = gpu.empty((768, 1024), "float16"), gpu.empty(a.shape, "float16")
+        y, z = function(gpu.copy(a), gpu.copy(b, shift=shift), out=out)
+        np.testing.assert_array_equal(z.read(), -a)
+        kernels.append(gpu.state.kernels_run[0] - before)
+        if shift:
+            support.assert_close(y.read().astype("float32"), a.astype("float32") @ b, 1e-3)
+    assert kernels == [3, 2, 3, 2]
+
+
+@emulated
 def test_tensors_that_cublas_has_bring_a_graph_of_their_own(gpu, vendor_bundle):
     library = tvmpack.load(vendor_bundle, cuda_graph=True)
     calls = [Call(gpu, 4, seed) for seed in range(3)]

@@ -13,7 +13,7 @@ typedef struct {
     bool pinned[TP_MAX_TENSORS]; /* given to a vendor's kernels, which we cannot update */
     uint64_t last_call;
     void *graph, *replay; /* without `replay` the entry runs plainly */
-    void **words;         /* for each launch, its node and then its tensors */
+    void **words;         /* for each launch, its node, its function and then its tensors */
     size_t word_count, word_room;
     bool calls_vendor;
 } tp_graph;
@@ -52,7 +52,7 @@ static int tp_note_launch(tp_queue *queue, const tp_cu_kernel_node *kernel, int3
     tp_graph *graph = queue->graphs->capturing;
     int state;
     void **newest = NULL, *edges;
-    size_t count = 0, wanted = graph->word_count + 1 + (size_t)tensors;
+    size_t count = 0, wanted = graph->word_count + 2 + (size_t)tensors;
     int result = tp_cu_version >= 12030
                      ? tp_cu.capture_edges(queue->stream, &state, NULL, NULL, &newest, &edges, &count)
                      : tp_cu.capture_info(queue->stream, &state, NULL, NULL, &newest, &count);
@@ -65,19 +65,25 @@ static int tp_note_launch(tp_queue *queue, const tp_cu_kernel_node *kernel, int3
         graph->words = words, graph->word_room = 2 * wanted;
     }
     graph->words[graph->word_count++] = newest[0];
+    graph->words[graph->word_count++] = kernel->function;
     for (int32_t i = 0; i < tensors; i++)
         graph->words[graph->word_count++] = *(void **)kernel->arguments[i];
     return 0;
 }
 
-/* A tensor that is aligned otherwise may have brought another function. */
-static int tp_update_launch(tp_graphs *graphs, const tp_cu_kernel_node *kernel, int32_t tensors) {
+/* A tensor that is aligned otherwise may have brought another function. If only one of the two
+ * needs its operands padded first, the graph has the wrong nodes. */
+static int tp_update_launch(tp_queue *queue, const tp_cu_kernel_node *kernel, int32_t tensors) {
+    tp_graphs *graphs = queue->graphs;
     void **words = graphs->updating->words + graphs->next_word;
-    graphs->next_word += 1 + (size_t)tensors;
+    void *pad = queue->device->functions[TP_PAD_FUNCTION];
+    if ((words[1] == pad) != (kernel->function == pad))
+        return tp_fail(TVMPACK_BAD_DEVICE, "a graph no longer fits its tensors");
+    graphs->next_word += 2 + (size_t)tensors;
     bool moved = false;
     for (int32_t i = 0; i < tensors; i++) {
-        moved |= words[1 + i] != *(void **)kernel->arguments[i];
-        words[1 + i] = *(void **)kernel->arguments[i];
+        moved |= words[2 + i] != *(void **)kernel->arguments[i];
+        words[2 + i] = *(void **)kernel->arguments[i];
     }
     if (moved)
         TP_CU(update_node(graphs->updating->replay, words[0], kernel), "updating a graph");
@@ -87,7 +93,7 @@ static int tp_update_launch(tp_graphs *graphs, const tp_cu_kernel_node *kernel, 
 static int tp_submit(tp_queue *queue, const tp_cu_kernel_node *kernel, int32_t tensor_count) {
     tp_graphs *graphs = queue->graphs;
     if (graphs && graphs->updating)
-        return tp_update_launch(graphs, kernel, tensor_count);
+        return tp_update_launch(queue, kernel, tensor_count);
     TP_TRY(tp_launch_now(queue, kernel));
     return graphs && graphs->capturing ? tp_note_launch(queue, kernel, tensor_count) : 0;
 }

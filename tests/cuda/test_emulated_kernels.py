@@ -8,6 +8,7 @@ import support
 from cuda_cases import CASES, compare, sizes, with_twins
 from cuda_emulator import emulated
 from kernel_cases import Case
+from test_corner_cases import CASES as CORNERS
 from test_random_graphs import check_batch
 
 import tvmpack
@@ -107,6 +108,16 @@ def test_products_by_cublas(gpu, tmp_path):
     names = [*TRANSPOSITIONS, "odd_dense", "attention_symbolic"]
     library = check(gpu, tmp_path, names, options="-arch=sm_80 -libs=cublas", cuda_graph=True)
     assert all(entry["vendor_calls"] for entry in library.bundle.manifest["entries"].values())
+
+
+@emulated
+def test_corner_cases(gpu, tmp_path):
+    library = tvmpack.load(gpu.build(tmp_path, {name: own for name, (own, _) in CORNERS.items()}))
+    for name, (settings, feeds) in CORNERS.items():
+        for feed in feeds:
+            expected = support.reference(settings["model"], feed)
+            for pair in zip(support.as_list(library[name](feed)), expected, strict=True):
+                support.assert_close(*pair)
 
 
 @emulated

@@ -114,7 +114,9 @@ def _pack_weights(graph: Graph) -> None:
         if product and product.has_weights:
             deep = dims.at_most(MIN_PACKED_DEPTH, ir.extent_of(product.depth))
             if deep or tiled_product(nest):
-                packed[product.right] = _by_depth(product)
+                # Only inside the sum: the epilogue may hold the very same load.
+                rows = {product.right: _by_depth(product)}
+                packed[product.reduction] = ir.replace(product.reduction, rows)
         operands = ir.find(product.reduction, "load") if product else []
         for load, _, axis in nest.reads():
             if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):

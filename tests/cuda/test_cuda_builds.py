@@ -19,7 +19,7 @@ from support import cli, require_program, write_recipe
 from tvmpack.bundle import Bundle
 from tvmpack.triple import Triple
 
-STRICT = ["-Wall", "-Wextra", "-Werror", "-Wno-error=unused-function"]
+STRICT = ["-Wall", "-Wextra", "-Werror"]
 W = np.array([[1, 10], [100, 1000]], "float32")
 DENSE = support.model("g (float[n,2] x) => (float[n,2] y) { p = MatMul(x, w)  y = Relu(p) }", w=W)
 ANSWER = "605 6050\n"

@@ -166,12 +166,10 @@ def test_a_child_of_a_fork_is_told_to_spawn(gpu, bundle):
         status = 1
         try:
             with gpu.counting() as grown:
-                for use in (lambda: works(library), library.sync):
+                for use in (lambda: works(library), library.sync, lambda: tvmpack.load(bundle)):
                     with pytest.raises(BundleError, match=r"after a fork.*spawn"):
                         use()
                 library.close()
-            with pytest.raises(BundleError):
-                tvmpack.load(bundle)
             status = len(grown)
         finally:
             os._exit(status)

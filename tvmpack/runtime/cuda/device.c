@@ -12,6 +12,8 @@ typedef struct {
 /* Guards the driver's opening and the devices. */
 static tp_mutex tp_devices_lock = TP_MUTEX_INIT;
 static tp_device tp_devices[TP_MAX_DEVICES];
+/* One more than the generation of the process that first took the lock. */
+static atomic_uint tp_devices_owner;
 
 /* Make the device current. `*entered` says whether `tp_leave` has something to undo. */
 static int tp_enter(const tp_device *device, bool *entered) {
@@ -134,6 +136,10 @@ static int tp_retain_locked(int index, tp_device **out) {
 }
 
 static int tp_retain_device(int index, tp_device **device) {
+    /* Before the lock, which a thread of the parent may have held. */
+    if (tp_devices_owner && tp_devices_owner != tp_generation + 1)
+        return tp_forked();
+    tp_devices_owner = tp_generation + 1;
     tp_lock(&tp_devices_lock);
     int status = tp_retain_locked(index, device);
     tp_unlock(&tp_devices_lock);
@@ -141,8 +147,10 @@ static int tp_retain_device(int index, tp_device **device) {
 }
 
 static void tp_release_device(tp_device *device) {
+    if (!device)
+        return;
     tp_lock(&tp_devices_lock);
-    if (device && --device->users == 0)
+    if (--device->users == 0)
         tp_clear_device(device);
     tp_unlock(&tp_devices_lock);
 }

@@ -2,7 +2,7 @@
  * building needs none of its headers. All its objects are `void *`. */
 
 enum {
-    TP_CU_OUT_OF_MEMORY = 2, TP_CU_STUB_LIBRARY = 34, TP_CU_NO_DEVICE = 100,
+    TP_CU_OUT_OF_MEMORY = 2, TP_CU_NOT_STARTED = 3, TP_CU_STUB_LIBRARY = 34, TP_CU_NO_DEVICE = 100,
     TP_CU_NEWER_PTX = 222,
 };
 enum { TP_CU_MOST_SHARED = 97, TP_CU_MAX_DYNAMIC_SHARED = 8 };
@@ -138,6 +138,9 @@ static int tp_open_driver(void) {
     if (result == TP_CU_NO_DEVICE || result == TP_CU_STUB_LIBRARY)
         return tp_fail(TVMPACK_BAD_DEVICE, "the NVIDIA driver finds no GPU; check nvidia-smi and "
                                            "CUDA_VISIBLE_DEVICES");
+    if (result == TP_CU_NOT_STARTED)
+        return tp_fail(TVMPACK_BAD_DEVICE, "the NVIDIA driver cannot start, as is the case after a "
+                                           "fork from a process that has used it; try \"spawn\"");
     TP_TRY(tp_cu_check(result, "starting"));
     tp_cu_version = version;
     return 0;

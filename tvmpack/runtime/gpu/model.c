@@ -22,13 +22,15 @@ static void tp_notice_fork(tp_model *model) {
         tp_mutex_init(&model->lock);
 }
 
+static int tp_forked(void) {
+    return tp_fail(TVMPACK_BAD_DEVICE, "a GPU cannot be used after a fork; start the process "
+                                       "afresh, as multiprocessing's \"spawn\" does");
+}
+
 static int tp_check_handle(const tp_model *model) {
     if (!model)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the handle is NULL");
-    if (model->generation != tp_generation)
-        return tp_fail(TVMPACK_BAD_DEVICE, "a GPU cannot be used after a fork; start the process "
-                                           "afresh, as multiprocessing's \"spawn\" does");
-    return 0;
+    return model->generation == tp_generation ? 0 : tp_forked();
 }
 
 static void tp_close(tp_model *model) {

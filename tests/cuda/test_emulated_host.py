@@ -380,6 +380,14 @@ def test_a_call_joins_the_callers_capture(gpu, bundle):
 
 
 @emulated
+def test_opening_does_not_spoil_a_capture_in_progress(gpu, bundle):
+    """tvm_ffi opens at its first call, and so does a library that follows its tensors."""
+    gpu.call("cuStreamBeginCapture_v2", gpu.stream(), 0)
+    with tvmpack.load(bundle) as library:
+        works(library)
+
+
+@emulated
 def test_threads_share_handles_or_have_their_own_and_agree_exactly(gpu, bundle):
     libraries = [tvmpack.load(bundle, cuda_graph=on) for on in (False, True, True)]
     x, results = support.normal(9, 24), []

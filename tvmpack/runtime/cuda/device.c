@@ -127,11 +127,13 @@ static int tp_retain_locked(int index, tp_device **out) {
         return tp_fail(TVMPACK_BAD_DEVICE, "there is no GPU %d: the driver finds %d", index, count);
     tp_device *device = &tp_devices[index];
     device->index = index;
+    int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
     int status = device->users ? 0 : tp_prepare_device(device);
     if (status)
         tp_clear_device(device);
     else
         (*out = device)->users++;
+    tp_set_capture_mode(mode);
     return status;
 }
 

@@ -109,6 +109,13 @@ static int tp_cu_check(int result, const char *doing) {
 }
 #define TP_CU(call, doing) TP_TRY(tp_cu_check(tp_cu.call, doing))
 
+/* While any thread captures, allocating and freeing would spoil its graph, unless we say that they
+ * are no part of it. Returns the mode to set again afterwards. */
+static int tp_set_capture_mode(int mode) {
+    tp_cu.swap_capture_mode(&mode);
+    return mode;
+}
+
 static int tp_driver_too_old(int version, int needed) {
     return tp_fail(TVMPACK_BAD_DEVICE,
                    "the NVIDIA driver is too old: it is for CUDA %d.%d, and the library needs "

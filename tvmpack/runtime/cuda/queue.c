@@ -34,7 +34,9 @@ static int tp_queue_open(const tp_options *options, tp_queue **out) {
     bool entered;
     TP_TRY(tp_retain_device(options->device, &queue->device));
     TP_TRY(tp_enter(queue->device, &entered));
+    int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
     int status = tp_prepare_queue(queue, options);
+    tp_set_capture_mode(mode);
     tp_leave(entered);
     return status;
 }
@@ -42,7 +44,9 @@ static int tp_queue_open(const tp_options *options, tp_queue **out) {
 static int tp_queue_share_weights(tp_queue *queue, const char *params, const char **weights) {
     bool entered;
     TP_TRY(tp_enter(queue->device, &entered));
+    int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
     int status = tp_upload_weights(queue->device, params, queue->own_stream);
+    tp_set_capture_mode(mode);
     tp_leave(entered);
     *weights = queue->device->weights;
     return status;
@@ -77,11 +81,15 @@ static void tp_release_resources(tp_queue *queue) {
 static void tp_queue_close(tp_queue *queue) {
     if (!queue)
         return;
-    if (queue->device && !tp_cu.push_context(queue->device->context)) {
-        tp_release_resources(queue);
-        tp_leave(true);
+    if (queue->device) {
+        int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
+        if (!tp_cu.push_context(queue->device->context)) {
+            tp_release_resources(queue);
+            tp_leave(true);
+        }
+        tp_release_device(queue->device);
+        tp_set_capture_mode(mode);
     }
-    tp_release_device(queue->device);
 #if TP_OFFLOADS
     tp_free_aligned(queue->host_memory);
 #endif
@@ -133,10 +141,9 @@ static int tp_queue_begin(tp_queue *queue, void *stream, size_t bytes, bool uses
     if (queue->arena && (stream != queue->arena_stream || stream == (void *)2))
         TP_CU(follow_event(stream, queue->arena_free, 0), "ordering two streams");
     if (bytes > queue->arena_size) {
-        int mode = TP_CU_RELAXED_CAPTURE; /* another thread may be capturing */
-        tp_cu.swap_capture_mode(&mode);
+        int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
         int status = tp_grow_arena(queue, bytes);
-        tp_cu.swap_capture_mode(&mode);
+        tp_set_capture_mode(mode);
         TP_TRY(status);
     }
     queue->uses_arena = true, queue->arena_stream = stream;

@@ -88,7 +88,9 @@ def peak(triple: Triple, cpu: str) -> float:
 
 def share_of_peak(folder: Path) -> None:
     if not find_llvm_mca():
-        print("\nThe inner loops need llvm-mca 22 or later: install it, or set LLVM_MCA to its path.")
+        print(
+            "\nThe inner loops need llvm-mca 22 or later: install it, or set LLVM_MCA to its path."
+        )
         return
     import assembly  # which imports TVM; the other benchmarks run without it
 

@@ -74,6 +74,7 @@ def made_by(driver, text, name, *flags):
         (ARM64, {"cc": f"{ARM64}-gcc -mcpu=nothing"}, ["does not work", "-mcpu=nothing"]),
         (ARM64, {"cc": f"{ARM64}-gcc -nostdinc"}, ["cannot use its C library's headers"]),
         (ARM64, {"cc": f"{ARM64}-gcc", "sysroot": "work"}, ["has no usr, lib or include"]),
+        (ARM64, {"cc": f"{ARM64}-gcc", "sysroot": f"/usr/{ARM}"}, ["sysroot", "is for arm"]),
         (ARM64, {"cc": f"{ARM64}-gcc", "glibc": "2.28"}, ["glibc 2.34 for pthread_create"]),
         ("aarch64-linux-musl", {"cc": f"{ARM64}-gcc"}, ["for musl, but", "uses glibc"]),
         ("aarch64-linux-android", {"cc": f"{ARM64}-gcc"}, ["Bionic, but", "uses glibc"]),

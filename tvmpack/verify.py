@@ -19,7 +19,14 @@ from tvmpack import samples, worker
 from tvmpack.builder import Progress, build_job
 from tvmpack.bundle import MANIFEST, Bundle
 from tvmpack.dtypes import is_float
-from tvmpack.errors import ArgumentError, BundleError, InputError, NoRunnerError, TvmpackError
+from tvmpack.errors import (
+    ArgumentError,
+    BundleError,
+    InputError,
+    NoRunnerError,
+    ToolchainError,
+    TvmpackError,
+)
 from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, Job, PythonSource
 from tvmpack.loader import Library, TensorInfo
@@ -82,7 +89,7 @@ class Verdict:
     wrong_rules: list[WrongRule] = field(default_factory=list)
     # By target: how it was run, or why it could not be.
     runners: dict[str, Runner] = field(default_factory=dict)
-    errors: dict[str, BundleError] = field(default_factory=dict)
+    errors: dict[str, TvmpackError] = field(default_factory=dict)
 
 
 def verify_all(
@@ -103,7 +110,7 @@ def verify_all(
             report("comparing with the reference")
             _verify_job(job, given, verdict, runner)
             _find_wrong_rules(job, given, verdict, runner, report)
-        except BundleError as error:
+        except (BundleError, ToolchainError) as error:
             verdict.not_checked.append(NotChecked(job.target_name, None, error.message))
             verdict.errors[job.target_name] = error
     return verdict

@@ -10,7 +10,7 @@ import typer
 
 from tvmpack.cli import output
 from tvmpack.cli.options import Debug, Inputs, Json, Only, Out, Recipe, Runner, runner_words
-from tvmpack.errors import BundleError, NoRunnerError
+from tvmpack.errors import NoRunnerError, TvmpackError
 
 if TYPE_CHECKING:
     from tvmpack.verify import Comparison, Verdict
@@ -70,7 +70,7 @@ def verify(
         raise typer.Exit(errors[0].exit_code)
 
 
-def _errors(verdict: Verdict, named: bool) -> list[BundleError]:
+def _errors(verdict: Verdict, named: bool) -> list[TvmpackError]:
     """Having no means to run a target is no error, unless it was named or nothing else ran."""
     strict = named or not verdict.comparisons
     return [e for e in verdict.errors.values() if strict or not isinstance(e, NoRunnerError)]

@@ -85,7 +85,10 @@ def _level(target: CpuTarget, cpu: str) -> Level:
         cpu = architecture.baseline
     if cpu not in cpus:
         message = f'LLVM knows no {name} CPU "{cpu}"'
-        raise InputError(message, where=target.where, remedy=suggest(cpu, cpus, "CPUs"))
+        remedy = suggest(cpu, cpus, "CPUs")
+        if name == "x86_64" and cpu.startswith(("cortex-", "neoverse-")):
+            remedy = "That is an Arm CPU: name its triple too, as in -mtriple=aarch64-linux-gnu."
+        raise InputError(message, where=target.where, remedy=remedy)
 
     def config(cpu: str, attributes: list[str]) -> dict[str, Any]:
         return {**base, "mcpu": cpu, "mattr": _RV64GC * (name == "riscv64") + attributes}

@@ -71,11 +71,13 @@ def _triple(text: Any, where: str) -> Triple:
     try:
         return Triple.host() if text is None else Triple.parse(str(text))
     except ValueError as reason:
-        raise InputError(
-            f"cannot build for {text or 'this machine'}: {reason}",
-            where=where,
-            remedy=suggest(str(text), (t.gnu_name for t in Triple.supported()), "triples"),
-        ) from None
+        remedy = suggest(str(text), (t.gnu_name for t in Triple.supported()), "triples")
+        if "msvc" in str(text):
+            remedy = 'Use "x86_64-w64-mingw32".'
+        elif re.match(r"armv[4-6]", str(text)):
+            remedy = "32-bit Arm needs ARMv7 or later, so not a Raspberry Pi 1 or the first Zero."
+        message = f"cannot build for {text or 'this machine'}: {reason}"
+        raise InputError(message, where=where, remedy=remedy) from None
 
 
 def read_options(target: Any, where: str) -> dict[str, Any]:
@@ -102,6 +104,8 @@ def read_options(target: Any, where: str) -> dict[str, Any]:
         raise InputError(f'the target kind "{kind}" is not supported', where=where, remedy=remedy)
     if kind != "llvm":
         remedy = 'A target starts with its kind, as in "llvm -mcpu=native".'
+        if re.search("linux|apple|mingw|windows", kind):
+            remedy = f'A triple goes after the kind: "llvm -mtriple={kind}".'
         raise InputError(f'unknown target kind "{kind}"', where=where, remedy=remedy)
     for name in target:
         if name not in _USED + _IGNORED:

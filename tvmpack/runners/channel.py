@@ -152,6 +152,9 @@ class Channel:
             how = f"died of signal {-code} ({signal.strsignal(-code)})"
         else:
             how = f"ended with code {code}"
+        if code in (-signal.SIGILL, 128 + signal.SIGILL):
+            remedy = "That machine's CPU is older than the target's: check -mtriple and -mcpu."
+            self._fail(how, remedy, in_message)
         if self._started:
             remedy = "Check the connection, and the machine's memory, CPU and C library."
             self._fail(f"{how} while the bundle was in use", remedy, in_message)

@@ -84,7 +84,8 @@ def build_program(bundle: Bundle, driver: Driver) -> Path:
     (work / "bundle.h").write_text("".join(lines))
 
     program = work / (f"{manifest['name']}-run" + ".exe" * (triple.system == "windows"))
-    flags = ["-std=c11", "-O2", "-s", "-iquote", str(work), *driver.toolchain.cflags]
+    compiler, cflags = driver.for_any_cpu
+    flags = ["-std=c11", "-O2", "-s", "-iquote", str(work), *cflags]
     libraries = [*driver.toolchain.ldflags, *_system_libraries(driver)]
     if static_libc:
         libraries.append("-static")
@@ -92,7 +93,7 @@ def build_program(bundle: Bundle, driver: Driver) -> Path:
         libraries.append("-dynamic")
     try:
         problem = "the program that runs its bundle did not build"
-        driver.run(problem, [*flags, *inputs, *libraries, "-o", program])
+        driver.run(problem, [*flags, *inputs, *libraries, "-o", program], compiler)
     except ToolchainError as error:
         if bundle.is_static and not driver.is_customised:
             error.remedy = "If your own toolchain built the bundle, name its recipe with --recipe."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,6 +16,15 @@ from tvmpack.job import CpuTarget, Job, Toolchain
 from tvmpack.toolchain import bundled, sdk
 
 Arguments = Sequence[str | Path]
+
+_CPU_FLAG = re.compile(r"-m(arch=|cpu=|fpu=|avx|s?sse[34]|fma|bmi|lzcnt|popcnt|movbe|f16c|xop|tbm)")
+# Some compilers were built with a default that is not the oldest.
+_OLDEST_CPU = {
+    "x86_64": ["-march=x86-64"],
+    "aarch64": ["-march=armv8-a"],
+    "arm": ["-march=armv7-a", "-mfpu=vfpv3-d16"],
+    "riscv64": ["-march=rv64gc"],
+}
 
 
 class CommandError(ToolchainError):
@@ -72,6 +82,17 @@ class Driver:
     def flags(self) -> list[str]:
         """All that the user or the SDK has added."""
         return [*self.toolchain.cc[1:], *self.toolchain.cflags, *self.toolchain.ldflags]
+
+    @property
+    def for_any_cpu(self) -> tuple[list[str], tuple[str, ...]]:
+        """`cc` and `cflags` for our own C, which must run far enough to check the CPU."""
+        cc, cflags = (
+            [word for word in words if not _CPU_FLAG.match(word)]
+            for words in (self.cc, self.toolchain.cflags)
+        )
+        if self.triple.system == "linux" and self.triple.abi != "android" and not self.is_bundled:
+            cflags += _OLDEST_CPU[self.triple.architecture]
+        return cc, tuple(cflags)
 
     @property
     def cxx(self) -> list[str]:

@@ -34,9 +34,13 @@ class Linker:
         """
         is_c = source.suffix == ".c"
         compiled = self.work / f"{vendors_as or source.name}.o"
+        driver = self.driver
+        compiler, cflags = driver.cc if is_c else driver.cxx, driver.toolchain.cflags
         arguments: list[str | Path] = ["-std=c11" if is_c else "-std=c++17", "-O2", "-fwrapv"]
-        arguments += [] if vendors_as else ["-iquote", RUNTIME_FOLDER]
-        arguments += [*flags, *self.driver.toolchain.cflags]
+        if not vendors_as:
+            compiler, cflags = driver.for_any_cpu
+            arguments += ["-iquote", RUNTIME_FOLDER]
+        arguments += [*flags, *cflags]
         # These come last, to beat an SDK's. Debug information holds paths, and only machine code
         # can be audited.
         if self.triple.system != "windows":
@@ -50,7 +54,7 @@ class Linker:
             "-o",
             compiled,
         ]
-        self.driver.run(problem, arguments, self.driver.cc if is_c else self.driver.cxx)
+        driver.run(problem, arguments, compiler)
         audit.check_objects(self.driver, [compiled])
         return compiled
 
@@ -100,7 +104,8 @@ class Linker:
             arguments.append("-Wl,--as-needed")
         # Ours come after the user's, so that those of an SDK cannot undo them.
         arguments += [*flags, *driver.toolchain.ldflags, *self._system_flags(exports, library)]
-        arguments += ["-o", library]
+        # With fast maths, GCC links in code that makes the whole process flush denormals to zero.
+        arguments += ["-O2", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-o", library]
         driver.link(problem, arguments)
         command = shlex.join([*driver.cc, *map(str, arguments)])
         return audit.check_library(driver, library, exports, [*driver.flags, *flags], command)

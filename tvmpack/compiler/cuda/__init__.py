@@ -37,6 +37,7 @@ def compile_kernels(
     report: Callable[[str], None],
 ) -> Program:
     """The program with its device code, and with each call's launches."""
+    report(f"scheduling {len(bodies)} kernels")
     machine = gpu_for(target.architectures)
     machine = replace(machine, has_hopper=machine.has_hopper and compiler.version >= (12, 1))
     variants = [

@@ -1,5 +1,7 @@
 """What ONNX's node cases leave out: symbolic and larger sizes, old opsets, and bad indices."""
 
+import contextlib
+
 import microsoft_cases
 import numpy as np
 import onnx
@@ -287,6 +289,30 @@ def test_unrolled_steps_share_their_kernels(tmp_path, make):
 def test_refusals(tmp_path, case, reason):
     with pytest.raises(tvmpack.CompileError, match=reason):
         imported(tmp_path, case.model)
+
+
+def misshapen(model):
+    """Copies of `model`, each with one input that has an axis too many, none, or an empty one."""
+    for position in range(len(model.graph.input) + len(model.graph.initializer)):
+        for change in (lambda s: [*s, 2], lambda s: [], lambda s: [*s[:-1], 0]):
+            copy = onnx.ModelProto.FromString(model.SerializeToString())
+            value = [*copy.graph.input, *copy.graph.initializer][position]
+            if isinstance(value, onnx.TensorProto):
+                data = onnx.numpy_helper.to_array(value)
+                data = np.ones(change(data.shape), data.dtype)
+                value.CopyFrom(onnx.numpy_helper.from_array(data, value.name))
+            else:
+                kind = value.type.tensor_type
+                shape = change([size.dim_param or size.dim_value for size in kind.shape.dim])
+                value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind.elem_type, shape))
+            yield copy
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.operator])
+def test_a_misshapen_input_is_never_an_internal_error(tmp_path, name):
+    for model in misshapen(CASES[name].model):
+        with contextlib.suppress(tvmpack.InputError, tvmpack.CompileError):
+            imported(tmp_path, model)
 
 
 def test_one_message_lists_what_is_unsupported_inside_branches_too(tmp_path):

@@ -152,6 +152,7 @@ def multi_head_attention(n: Node) -> list[Buffer]:
     if len(n[0].shape) != 3 or n.optional(2) is None:
         raise Unsupported("packed inputs")
     q, k, v, bias = n[0], n[1], n[2], n.optional(3)
+    expect(len(k.shape) == len(v.shape), "its keys and values have different ranks")
     if bias is not None:
         if len(k.shape) != 3:
             raise Unsupported("a bias, and keys that are split into heads")
@@ -173,6 +174,7 @@ def rotary_embedding(n: Node) -> Buffer:
     n.choice("is_packed_batching", 0)
     x, ids, cos, heads = n[0], n[1], n[2], n.attr("num_heads")
     expect(len(cos.shape) == 2 and len(x.shape) in (3, 4), "its inputs have the wrong ranks")
+    n.graph.require(1, cos.shape[1], "its tables must not be empty")
     if len(x.shape) == 3:
         x = split_heads(n, x, heads or x.shape[2] // (2 * cos.shape[1]))
     size = n.attr("rotary_embedding_dim") or x.shape[3]
@@ -199,6 +201,7 @@ def group_query_attention(n: Node) -> list[Buffer]:
     q, k, v = (split_heads(n, x, count) for x, count in zip(flat, heads, strict=True))
     batch, _, new, _ = q.shape
     n.graph.unify(new, k.shape[2], "the numbers of queries and new keys")
+    expect(n[6].size == 1, "total_sequence_length must hold one value")
     last, (total,) = reshaped(n, n[5], [batch]), n.sizes(6, "total_sequence_length")
     n.graph.require(new, total, "total_sequence_length must include the new keys")
     length = n.compute([batch], lambda i: _checked(last[i], total) + 1)

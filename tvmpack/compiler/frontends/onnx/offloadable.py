@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from tvmpack import dims
+from tvmpack.compiler.frontends.onnx import schemas
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Graph, Operator, Stage, Step
@@ -32,11 +33,10 @@ def record(
         given.pop()
     outputs, written = [b for b in given if b], {b for step in steps for b in step.writes}
     has_body = any(attribute.HasField("g") for attribute in proto.attribute)
-    is_standard = proto.domain in ("", "ai.onnx")
-    if has_body or not is_standard or not outputs or len(written.intersection(given)) < len(given):
+    schema = schemas.schema_of(proto, opset)
+    if has_body or not schema or not outputs or len(written.intersection(given)) < len(given):
         return
     kind = names.kind_of(proto.op_type)
-    schema = onnx.defs.get_schema(proto.op_type, opset)
     declared = {name: item.default_value for name, item in schema.attributes.items()}
     defaults = {names.snake_case(n): _value(v) for n, v in declared.items() if v.type}
     values = {names.snake_case(attribute.name): _value(attribute) for attribute in proto.attribute}

@@ -124,7 +124,9 @@ def _stretches(n: Node, is_early: bool, crops: bool) -> list[_Stretch]:
     by_scale = is_early or (n.optional(at) is not None and n[at].size != 0)
     targets: Any = n.attr("scales")
     if targets is None:
-        targets = cast(Any, n.array(at, "scales").tolist() if by_scale else n.sizes(3, "sizes"))
+        targets = cast(
+            Any, n.array(at, "scales").ravel().tolist() if by_scale else n.sizes(3, "sizes")
+        )
     expect(len(targets) == len(axes), "it needs one scale or size for each axis")
     scales: list[Any] = [None] * len(axes)
     news = targets
@@ -160,7 +162,7 @@ def _scaled(old: Dim, scale: float) -> Dim:
 
 
 def _whole_factor(stretch: _Stretch) -> int:
-    factor = stretch.new // stretch.old
+    factor = 0 if stretch.old == 0 else stretch.new // stretch.old
     exact = stretch.new == factor * stretch.old and stretch.given_scale in (None, factor)
     return factor if exact and isinstance(factor, int) and factor > 0 else 0
 

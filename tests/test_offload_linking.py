@@ -57,6 +57,13 @@ def test_the_imp_example_runs_on_a_board(imp, target, machine, tmp_path):
     assert (result.returncode, result.stderr) == (0, "imp: 2 calls\n")
     assert_close(np.load(files[-1]), (W + X) * Y)
 
+    # A runner is sent the vendor's library too.
+    np.savez(tmp_path / "in.npz", w=W, x=X, y=Y)
+    files = ["--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"]
+    result = cli("run", bundle.path, "imp", *files)
+    assert result.returncode == 0, result.stderr
+    assert_close(*np.load(tmp_path / "out.npz").values(), (W + X) * Y)
+
 
 def test_the_imp_example_runs_the_classic_way(imp):
     folder = imp / "native"

@@ -48,6 +48,12 @@ class Bundle:
         return [self.path / name for name in (*self.manifest["files"], MANIFEST)]
 
     @property
+    def vendor_libraries(self) -> list[Path]:
+        """The shared libraries that offloads brought."""
+        names = self.manifest.get("vendor_libraries")
+        return [file for file in self.files if isinstance(names, list) and file.name in names]
+
+    @property
     def triple(self) -> Triple:
         text = str(self.manifest["target"].get("triple"))
         try:

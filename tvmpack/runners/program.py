@@ -103,6 +103,7 @@ def build_program(bundle: Bundle, driver: Driver) -> Path:
 
 def _needs_only_libc(bundle: Bundle) -> bool:
     libraries = bundle.manifest.get("needs", {}).get("libraries", [])
+    libraries = [*libraries, *(path.name for path in bundle.vendor_libraries)]
     return all(re.match(r"libc\.(so|musl-)", name) for name in libraries)
 
 

@@ -42,13 +42,13 @@ class RemoteLibrary(Library):
             driver = program.driver_for(bundle, job, work)
             features = max(bundle.cpu_features, key=len, default=[])
             how = launch.choose(driver, features, runner)
-            library = b"" if bundle.is_static else _read(bundle.whole_library())
+            libraries = [] if bundle.is_static else _libraries(bundle)
             params = _read(bundle.path / bundle.manifest["params"])
             self._channel = Channel(how, program.build_program(bundle, driver))
             stack.callback(self._channel.close)
             self.runner = how.prefix
             self.emulator = _Reader(self._channel.greeting).text() or None
-            self._index(list(self._ask(Request.LOAD, library).signatures()))
+            self._index(list(self._ask(Request.LOAD, *libraries).signatures()))
             self._ask(Request.PARAMS, params)
             self.reopen()
             self._resources = stack.pop_all()
@@ -157,6 +157,12 @@ class _Reader:
 
 def _numbers(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}q", *values)
+
+
+def _libraries(bundle: Bundle) -> list[bytes]:
+    paths = [*bundle.vendor_libraries, bundle.whole_library()]
+    parts = [part for path in paths for part in (path.name.encode(), _read(path))]
+    return [_numbers(len(paths)), *(item for part in parts for item in (_numbers(len(part)), part))]
 
 
 def _read(path: Path) -> bytes:

@@ -31,6 +31,10 @@ __attribute__((noreturn)) static void die(int code, const char *format, ...) {
 }
 
 typedef void (*any_function)(void);
+typedef struct {
+    const char *name, *bytes;
+    size_t size;
+} sent_file;
 static int run_program(int count, char **arguments);
 
 #ifdef _WIN32

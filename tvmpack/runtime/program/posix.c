@@ -50,20 +50,31 @@ static any_function find_function(void *library, const char *name) {
     return function;
 }
 
-/* Through a file that is gone at once; by preference beside the program, where code may run. */
-static void *load_library_from_memory(const char *folder, const void *bytes, size_t size) {
+static const char *path_in(const char *folder, const char *name) {
+    static char path[8192];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return path;
+}
+
+/* The last of the files; the others are vendors' libraries, which it finds beside itself. They go
+ * into a folder that is gone at once, by preference beside the program, where code may run. */
+static void *load_library_from_memory(const char *folder, const sent_file *files, int count) {
     const char *folders[] = {folder, getenv("TMPDIR"), "/tmp"};
     for (int i = 0; i < 3; i++) {
-        char path[4096];
-        int length = folders[i] ? snprintf(path, sizeof path, "%s/library-XXXXXX", folders[i]) : 0;
-        int handle = length > 0 && length < (int)sizeof path ? mkstemp(path) : -1;
-        FILE *file = handle < 0 ? NULL : fdopen(handle, "wb");
-        if (!file)
+        char own[4096];
+        int length = folders[i] ? snprintf(own, sizeof own, "%s/library-XXXXXX", folders[i]) : 0;
+        if (length <= 0 || length >= (int)sizeof own || !mkdtemp(own))
             continue;
-        bool written = fwrite(bytes, 1, size, file) == size;
-        written &= fclose(file) == 0;
-        void *library = written ? load_library(path) : NULL;
-        unlink(path);
+        bool written = true;
+        for (int k = 0; k < count && written; k++) {
+            FILE *file = open_file(path_in(own, files[k].name), true);
+            written = file && fwrite(files[k].bytes, 1, files[k].size, file) == files[k].size;
+            written &= file && fclose(file) == 0;
+        }
+        void *library = written ? load_library(path_in(own, files[count - 1].name)) : NULL;
+        for (int k = 0; k < count; k++)
+            unlink(path_in(own, files[k].name));
+        rmdir(own);
         if (written)
             return library;
     }

@@ -10,7 +10,7 @@
 
 enum {
     ECHO,    /* bytes: the same */
-    LOAD,    /* the library's file: its signatures */
+    LOAD,    /* count, then each library's name and bytes, with ours last: its signatures */
     PARAMS,  /* the params' file: nothing */
     OPEN,    /* threads: nothing; it replaces the handle */
     STATE,   /* nothing: threads and the arena's size */
@@ -122,6 +122,24 @@ static char *take_bytes(message *from, uint64_t size) {
     return copy;
 }
 
+#if !BUNDLE_LINKED
+static void load_sent_library(const char *program, message *request) {
+    int64_t count = take_number(request);
+    require_intact(count > 0 && (uint64_t)count < request->size);
+    sent_file *files = allocate((uint64_t)count * sizeof *files);
+    for (sent_file *file = files; file < files + count; file++) {
+        file->name = take_bytes(request, (uint64_t)take_number(request));
+        file->size = (size_t)take_number(request);
+        require_intact(file->size <= request->size - request->at && !strchr(file->name, '/'));
+        file->bytes = request->bytes + request->at, request->at += file->size;
+    }
+    use_library(load_library_from_memory(folder_of(program), files, (int)count));
+    for (int64_t i = 0; i < count; i++)
+        free_aligned((char *)files[i].name);
+    free_aligned(files);
+}
+#endif
+
 static void take_tensor(message *from, DLTensor *tensor, bool with_data) {
     tensor->dtype.code = (uint8_t)take_number(from);
     tensor->dtype.bits = (uint8_t)take_number(from);
@@ -183,7 +201,7 @@ static int answer(unsigned code, message *request, message *reply, const char *p
         (void)program;
         use_linked_library();
 #else
-        use_library(load_library_from_memory(folder_of(program), request->bytes, request->size));
+        load_sent_library(program, request);
 #endif
         put_signatures(reply);
         return 0;

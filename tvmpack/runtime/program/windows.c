@@ -91,7 +91,9 @@ static void delete_temporary_library(void) {
     DeleteFileW(widened(temporary_path));
 }
 
-static void *load_library_from_memory(const char *folder, const void *bytes, size_t size) {
+static void *load_library_from_memory(const char *folder, const sent_file *files, int count) {
+    const char *bytes = files[count - 1].bytes; /* a DLL brings no others */
+    size_t size = files[count - 1].size;
     snprintf(temporary_path, sizeof temporary_path, "%s/library-%lu.dll", folder,
              GetCurrentProcessId());
     atexit(delete_temporary_library);

@@ -23,7 +23,7 @@ from common import print_heading, print_row
 
 import tvmpack
 
-ROUNDS = 7
+ROUNDS = 15
 KERNELS = Path(__file__).parent.parent / "configs" / "bmm_cuda.yaml"
 BMM_SIZES = [(12, 64), (1, 64), (5, 33), (7, 100), (12, 256), (3, 1001), (64, 16), (2, 4096)]
 Call = Callable[[], Any]

@@ -41,6 +41,14 @@ CONSTANT_INPUTS = {
 # These expect 2e-7, the noise of a float32 FFT, where the result is 0, with a tolerance of 1e-7.
 # They are judged against ONNX's reference in float64.
 NOISY = ("dft_inverse", "dft_inverse_opset19")
+# The list of refusals and the manual's counts are for this release, which needs Python 3.11.
+IS_LISTED_RELEASE = onnx.__version__.startswith("1.24.")
+# Earlier releases expect other results for these, which ONNX has since corrected.
+_CORRECTED = (
+    "maxunpool_export_with_output_shape",
+    "resize_downsample_scales_cubic_align_corners",
+    "resize_downsample_scales_linear_align_corners",
+)
 
 
 class Outcome(NamedTuple):
@@ -108,7 +116,9 @@ def all_cases():
     """Without the copies in which an operator has been replaced by its function body."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [Case(case) for case in collect_testcases(None) if "_expanded" not in case.name]
+        cases = [Case(case) for case in collect_testcases(None) if "_expanded" not in case.name]
+    is_older = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+    return [case for case in cases if not (is_older and case.name in _CORRECTED)]
 
 
 def through_tvmpack(cases, folder, build):

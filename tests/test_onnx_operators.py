@@ -20,6 +20,9 @@ def check_node_cases(tmp_path, build):
     outcomes = node_cases.through_tvmpack(cases, tmp_path, build)
     failed = [f"{n}: {o.reason}" for n, o in outcomes.items() if o.ending in ("wrong", "crashed")]
     assert not failed, "\n".join(failed)
+    if not node_cases.IS_LISTED_RELEASE:
+        assert sum(outcome.ending == "passed" for outcome in outcomes.values()) >= 1100
+        return
     remedy = "If that is meant, run benchmarks/conformance.py --update."
     assert node_cases.refusals(outcomes) == node_cases.listed_refusals(), remedy
     for row in node_cases.table_rows("tvmpack", cases, outcomes):

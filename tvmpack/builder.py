@@ -106,8 +106,8 @@ def _write_bundle(
     header_text = header.header_text(program)
     (folder / job.files.header).write_text(header_text, "utf-8")
     graphs = dict(job.files.graphs)
-    for entry in program.entries:
-        (folder / graphs[entry.name]).write_text(graph_json.graph_text(program, entry), "utf-8")
+    for name, text in graph_json.graph_texts(program):
+        (folder / graphs[name]).write_text(text, "utf-8")
 
     report("linking")
     (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +30,14 @@ def classic_functions(program: Program) -> dict[Call, str]:
     return dict(zip(keys, c_text.distinct(names), strict=True))
 
 
-def graph_text(program: Program, entry: Entry) -> str:
-    functions = {} if entry.symbols else classic_functions(program)
+def graph_texts(program: Program) -> Iterator[tuple[str, str]]:
+    """Each entry's name and graph."""
+    functions = classic_functions(program)
+    for entry in program.entries:
+        yield entry.name, _graph_text(program, entry, {} if entry.symbols else functions)
+
+
+def _graph_text(program: Program, entry: Entry, functions: dict[Call, str]) -> str:
     # One node for each weight, even if kernels see its bytes in different shapes.
     weights = {t.index: t for call in entry.calls for t in call.tensors if t.home == "weight"}
     arguments = [*entry.inputs, *weights.values()]

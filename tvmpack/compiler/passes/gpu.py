@@ -17,7 +17,7 @@ from tvmpack.compiler.passes import vendor
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
 from tvmpack.compiler.passes.fuse import fuse_producers, inline_moves
 from tvmpack.compiler.passes.layout import choose_layouts
-from tvmpack.compiler.passes.pack import contiguous_along
+from tvmpack.compiler.passes.pack import rearrange_constants
 from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
 from tvmpack.compiler.schedules.gpu.loops import SHORT
@@ -109,19 +109,11 @@ def _recompute_tables(graph: Graph) -> None:
 
 def _pack_weights(graph: Graph) -> None:
     for stage in graph.stages:
-        nest, packed = stage.nest, {}
-        product = any_product(nest)
+        product, weights = any_product(stage.nest), None
         if product and product.has_weights:
             deep = dims.at_most(MIN_PACKED_DEPTH, ir.extent_of(product.depth))
-            if deep or tiled_product(nest):
-                # Only inside the sum: the epilogue may hold the very same load.
-                rows = {product.right: _by_depth(product)}
-                packed[product.reduction] = ir.replace(product.reduction, rows)
-        operands = ir.find(product.reduction, "load") if product else []
-        for load, _, axis in nest.reads():
-            if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
-                packed[load] = contiguous_along(nest, load, axis)
-        stage.expr = ir.replace(stage.expr, packed)
+            weights = _by_depth(product) if deep or tiled_product(stage.nest) else None
+        rearrange_constants(stage, product, weights)
 
 
 def _by_depth(product: Contraction) -> Expr:

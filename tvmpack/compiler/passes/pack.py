@@ -12,25 +12,31 @@ from tvmpack.compiler.ir import evaluate, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.ir.expr import Expr
-from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.passes.fold import is_tabulable, stored
 
 
 def pack_weights(graph: Graph, use_winograd: bool) -> None:
     for stage in graph.stages:
-        nest = stage.nest
-        product = nest.contraction
-        packed = {}
+        product = stage.nest.contraction
+        weights = None
         if product and product.has_weights and not product.right.data.packing:
-            # Only inside the sum: the epilogue may hold the very same load.
-            panels = {product.right: _in_panels(product, use_winograd)}
-            packed[product.reduction] = ir.replace(product.reduction, panels)
-        operands = ir.find(product.reduction, "load") if product else []
-        for load, _, axis in nest.reads():
-            if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
-                packed[load] = contiguous_along(nest, load, axis)
-        stage.expr = ir.replace(stage.expr, packed)
+            weights = _in_panels(product, use_winograd)
+        rearrange_constants(stage, product, weights)
+
+
+def rearrange_constants(stage: Stage, product: Contraction | None, weights: Expr | None) -> None:
+    """Give the product those `weights`, and make the stage's other constants contiguous."""
+    nest, packed = stage.nest, {}
+    if product and weights:
+        # Only inside the sum: the epilogue may hold the very same load.
+        packed[product.reduction] = ir.replace(product.reduction, {product.right: weights})
+    operands = ir.find(product.reduction, "load") if product else []
+    for load, _, axis in nest.reads():
+        if axis and load not in operands and dims.stride(load.offset, axis) not in (0, 1):
+            packed[load] = _along(nest, load, axis)
+    stage.expr = ir.replace(stage.expr, packed)
 
 
 def _panels_of(matrices: NDArray[Any]) -> NDArray[Any]:
@@ -55,7 +61,7 @@ def _in_panels(product: Contraction, use_winograd: bool) -> Expr:
     return ir.node("load", buffer.dtype, indices=(buffer.offset(index),), data=buffer)
 
 
-def contiguous_along(nest: Nest, load: Expr, inner: dims.Axis) -> Expr:
+def _along(nest: Nest, load: Expr, inner: dims.Axis) -> Expr:
     """`load` made contiguous along `inner`, where it reads a constant that would not grow."""
     if not is_tabulable(load):
         return load

@@ -74,6 +74,7 @@ BEFORE_C = [
     ("call: f({in0}, {in1}, {out0}, {in0.shape[x]})", "unknown placeholder {in0.shape[x]}"),
     ("call: f({in0}, {in1}, {out0}, {attrs.beta})", 'add has no attribute "beta"'),
     ("call: f({in0}, {in1}, {out0}, {stream})", "unknown placeholder", "memory: device"),
+    ("call: f({in0}, {in1}, {out0}); return 0", 'cannot "return"'),
     ("init: f({in0})", "unknown placeholder {in0}"),
     ("memory: device", "has no GPU"),
     ("memory: gpu", "'host' or 'device'"),

@@ -27,6 +27,12 @@ acme:
     - {match: add, name: never, call: "abort({in0}, {in1}, {out0})", dtypes: float32}
     - match: LeakyRelu
       call: acme_scale({in0}, {out0}, {in0.bytes} / 4, {attrs.alpha})
+    - match: clip
+      dtypes: [int64]
+      call: |
+        int64_t low = {attrs.min}, high = {attrs.max}; // "return" is only a word here
+        for (int i = 0; i < {in0.size}; i++)
+            {out0}[i] = {in0}[i] < low ? low : {in0}[i] > high ? high : {in0}[i];
     - match: sqrt
       status: ACME_OK
       call: acme_sqrt({context}, {in0}, {out0}, {out0.size}) // a comment with {braces}
@@ -114,6 +120,13 @@ MODELS = {
         [difference] c = Sub(b, x)
         [less_one] y = Sub(c, one)
     }"""),
+    "one_sided": model(
+        """one_sided (int64[4] x) => (int64[4] y, int64[4] z) {
+            [floor] y = Clip(x, limit)
+            [ceiling] z = Clip(x, , limit)
+        }""",
+        limit=2,
+    ),
     "root": model("root (float[n] x) => (float[n] y) { [the_root] y = Sqrt(x) }"),
 }
 FUNCTIONS = {name: {"python": f"vendor/functions.py:{name}"} for name in ("in_te", "in_relax")}
@@ -147,6 +160,7 @@ INPUTS = {
     "misfits": {"x": normal(3, 4), "i": np.array([1, 2], "int32")},
     "views": {"x": normal(2, 6)},
     "fused": {"x": normal(9), "one": normal(1)},
+    "one_sided": {"x": np.array([-(2**63), 1, 3, 2**63 - 1])},
     "root": {"x": abs(normal(5))},
 }
 
@@ -219,6 +233,10 @@ def test_the_longest_match_wins_and_a_bias_may_stay_behind(built):
 def test_regions_stop_where_they_would_make_a_cycle(built):
     regions = [(region, node) for region, _, node in placed(built[1], "diamond")]
     assert regions == [(0, "top"), (1, "bottom"), (1, "leak"), (1, "leak2"), (1, "last")]
+
+
+def test_a_clip_of_integers_is_offloaded_with_one_limit(built):
+    assert [node for _, _, node in placed(built[1], "one_sided")] == ["floor", "ceiling"]
 
 
 def test_reshapes_around_a_call_copy_nothing(built):

@@ -51,6 +51,9 @@ def fill(code: str, value: Callable[[Placeholder], str]) -> str:
 
 def check(code: str, where: str, names: Collection[str], in_rule: bool) -> None:
     """`names` are the plain ones that exist here. A rule also has tensors and attributes."""
+    if re.search(r"\breturn\b", _TOKEN.sub(" ", code)):
+        remedy = 'It would skip the calls after it. Use "if", or "status: true" to fail.'
+        raise InputError('an offload\'s C cannot "return"', where=where, remedy=remedy)
     known = list(names)
     if in_rule:
         fields = ["", *(f".{field}" for field in TENSOR_FIELDS), ".shape[0]"]

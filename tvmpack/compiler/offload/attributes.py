@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Operator, Step
 from tvmpack.compiler.offload import names
@@ -16,8 +18,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "conv": {"group": 1},
     "max_pool": {"ceil_mode": 0},
     "avg_pool": {"ceil_mode": 0, "count_include_pad": 0},
-    "softmax": {"axis": -1, "flatten": 0},
-    "log_softmax": {"axis": -1, "flatten": 0},
+    **{kind: {"axis": -1, "flatten": 0} for kind in names.FLATTENING},
     "gelu": {"approximate": "none"},
     "leaky_relu": {"alpha": 0.01},
     "clip": {"min": -math.inf, "max": math.inf},
@@ -43,6 +44,10 @@ def described(
         usual.update(strides=ones, dilations=ones, pads=(0, 0) * (rank - 2))
     if family == "conv" and inputs[1]:
         usual["kernel_shape"] = tuple(inputs[1].shape[2:])
+    if kind == "clip" and "int" in outputs[0].dtype:
+        # C leaves it undefined which integer an infinity becomes.
+        limits = np.iinfo(outputs[0].dtype)
+        usual.update(min=limits.min, max=limits.max)
     values = {**usual, **given}
     if kind.startswith("reduce_"):
         every = () if values.pop("noop_with_empty_axes", 0) else range(rank)
@@ -51,6 +56,9 @@ def described(
         usual["keepdims"] = values.setdefault("keepdims", 1)
     if kind == "transpose":
         values["perm"] = tuple(axis % rank for axis in values.get("perm") or range(rank)[::-1])
+    if kind == "split":
+        values["split"] = tuple(part.shape[values["axis"]] for part in outputs)
+        usual["split"] = values["split"][:1] * len(outputs)
     for table in (values, usual):
         if isinstance(table.get("axis"), int) and table["axis"] < 0:
             table["axis"] += len(outputs[0].shape) if kind == "one_hot" else rank

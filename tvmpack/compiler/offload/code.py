@@ -70,6 +70,8 @@ class Frame:
             sign = "-" * (value < 0)
             return '__builtin_nan("")' if math.isnan(value) else f"({sign}__builtin_inf())"
         text = repr(value if isinstance(value, float) else int(value))
+        if isinstance(value, int) and abs(value) >= 1 << 63:  # no signed literal is that large
+            return f"{text}u" if value > 0 else "INT64_MIN"
         return f"({text})" if text.startswith("-") else text
 
     def bytes_of(self, text: str, where: str) -> Dim:

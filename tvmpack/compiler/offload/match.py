@@ -6,6 +6,7 @@ a word. So a rule takes only the plainest form of its operators, unless it speak
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -76,6 +77,8 @@ class Model:
         shared = len(users) > 1 or not set(self.readers.get(result, [])) <= set(user.steps)
         if shared or self.needed.intersection(operator.outputs[1:]):
             raise Decline(f"the result of {operator.kind} is needed outside the chain")
+        if user.inputs[0] is not result and user.bias_stage:
+            raise Decline(f"the result of {operator.kind} is the bias of {user.name}")
         if user.inputs[0] is not result and user.kind not in names.COMMUTATIVE:
             raise Decline(f"the result of {operator.kind} is not the first input of {user.kind}")
         return user
@@ -100,7 +103,8 @@ class Matcher:
             spelling: names.resolve_attribute(spelling, self.chain, rule.places[key])
             for spelling, key in spellings.items()
         }
-        self._passed = {p.name for p in placeholders.find(rule.call.text) if not p.field}
+        self._in_call = placeholders.find(rule.call.text)
+        self._passed = {found.name for found in self._in_call if not found.field}
 
     def match(self, model: Model, first: Operator) -> Match:
         """Raises Decline. A Conv's or a Gemm's bias is its third input, if the call has room."""
@@ -130,6 +134,7 @@ class Matcher:
         for tensor, pattern in self.rule.shapes:
             _bind(match.axes, tensor, match.tensors[tensor].shape, pattern)
         self._check_plain_shapes(match, owners)
+        self._check_convolutions_add(match, chain)
         self._check_attributes(match, chain)
         for found in self._used:
             _check_placeholder(match, found)
@@ -171,20 +176,45 @@ class Matcher:
             name, buffer = f"in{position}", match.inputs[position]
             if buffer is None or name in described:
                 continue
-            usual = self._usual_shape(operator, before, buffer)
+            usual = self._usual_shape(operator, before, name, buffer)
             if usual:
                 shape = dims.render_shape(buffer.shape)
                 raise Decline(f'{name} is {shape}, rule wants {usual} unless it has "shapes"')
+        first = match.operators[0]
+        if first.kind in names.BROADCASTING and not self.rule.broadcast and "out0" not in described:
+            # Equal patterns that span axes speak of equal sizes, which [3, 1] and [3] also have.
+            patterns = {described.get(f"in{i}", ()) for i in range(len(first.inputs))}
+            spans = len(patterns) == 1 and any(map(_spans, patterns.pop()))
+            if spans and all(x.size != first.outputs[0].size for x in first.inputs if x):
+                raise Decline(f"{first.kind} broadcasts its inputs against each other")
         for before, operator in zip(match.operators, match.operators[1:], strict=False):
             grows = before.outputs[0].shape != operator.outputs[0].shape
             if grows and operator.kind in names.BROADCASTING and not self.rule.broadcast:
                 raise Decline(f"{operator.kind} broadcasts the result of {before.kind}")
 
-    def _usual_shape(self, operator: Operator, before: Operator | None, buffer: Buffer) -> str:
+    def _check_convolutions_add(self, match: Match, chain: Sequence[Operator]) -> None:
+        """A vector is one value for each channel as a bias, but broadcasts along the last axis."""
+        for before, operator in itertools.pairwise(chain):
+            if operator.kind != "add" or names.family(before.kind) != "conv":
+                continue
+            for name, buffer in match.tensors.items():
+                if buffer not in operator.inputs or len(buffer.shape) != 1 or buffer.size == 1:
+                    continue
+                sees_shape = any(p.name == name and p.field == "shape" for p in self._in_call)
+                if operator.bias_stage and self.rule.broadcast and sees_shape:
+                    raise Decline(f"{name} is a bias, which broadcasting would add to each row")
+                if not operator.bias_stage and not self.rule.broadcast:
+                    raise Decline(f"{name} is added to each row, and so is not a bias")
+
+    def _usual_shape(
+        self, operator: Operator, before: Operator | None, name: str, buffer: Buffer
+    ) -> str:
         """What a call would take this input for, if that is not what it is."""
         shape, result = buffer.shape, operator.outputs[0].shape
-        is_factor = operator.kind == "matmul" and buffer in operator.inputs[:2]
-        if is_factor and not self.rule.ranks and len(shape) != 2:
+        positions = {i for i, each in enumerate(operator.inputs) if each is buffer}
+        is_factor = bool(positions.intersection(names.FACTORS.get(operator.kind, ())))
+        has_rank = any(key in ("", "in0", "in1", "out0", name) for key, _ in self.rule.ranks)
+        if is_factor and not has_rank and len(shape) != 2:
             return "a matrix"
         if self.rule.broadcast:
             return ""
@@ -197,11 +227,18 @@ class Matcher:
         if operator.kind in names.BROADCASTING:
             padded = (1,) * (len(result) - len(shape)) + shape
             return "" if padded == result else dims.render_shape(result)
-        if operator.kind == "matmul":
-            if not is_factor:
-                return "" if shape == result[-1:] else f"a bias of {dims.render(result[-1])}"
-            if len(shape) < 2 or shape[:-2] != result[:-2]:
-                return f"matrices in a batch of {dims.render_shape(result[:-2])}"
+        if is_factor and (len(shape) < 2 or shape[:-2] != result[:-2]):
+            return f"matrices in a batch of {dims.render_shape(result[:-2])}"
+        if operator.kind == "matmul" and not is_factor:
+            return "" if shape == result[-1:] else f"a bias of {dims.render(result[-1])}"
+        if positions.intersection(names.QUANTISATION.get(operator.kind, ())):
+            return "" if buffer.size == 1 else "one value"
+        if operator.kind in ("layer_norm", "rms_norm") and positions != {0}:
+            row = result[operator.attrs["axis"] :]
+            is_row = (1,) * (len(result) - len(shape)) + shape == (1,) * operator.attrs[
+                "axis"
+            ] + row
+            return "" if is_row else dims.render_shape(row)
         return ""
 
     def _check_attributes(self, match: Match, chain: Sequence[Operator]) -> None:
@@ -216,11 +253,33 @@ class Matcher:
                 wanted = _from_the_front(wanted, len(operator.inputs[0].shape))
             if not _allows(wanted, actual):
                 raise Decline(f"{name} is {_shown(actual)}, rule wants {_shown(wanted)}")
+        # The indices at which the rule speaks of each attribute. None stands for all of it.
+        spoken: dict[tuple[int, str], set[int | None]] = {}
+        mentions = [(found.field, found.index) for found in self._in_call if found.name == "attrs"]
+        for spelling, index in [*mentions, *((spelling, None) for spelling, _ in self.rule.attrs)]:
+            spoken.setdefault(self._attributes[spelling], set()).add(index)
         for position, operator in enumerate(chain):
-            for name in sorted(operator.unusual):
-                if (position, name) not in self._attributes.values():
-                    value = _shown(operator.attrs[name])
-                    raise Decline(f'{name} is {value}, which is in neither "call" nor "attrs"')
+            for name, value in sorted(operator.attrs.items()):
+                indices, problem = spoken.get((position, name)), ""
+                if not indices and name in operator.unusual:
+                    problem = 'which is in neither "call" nor "attrs"'
+                elif indices and not _gives_all(name, value, indices):
+                    problem = "of which the call passes only a part"
+                if problem:
+                    raise Decline(f"{name} is {_shown(value)}, {problem}")
+
+
+def _gives_all(name: str, value: Any, indices: set[int | None]) -> bool:
+    """A call that gets one stride uses it throughout, and one end's padding for both ends."""
+    if None in indices or not isinstance(value, tuple) or not value:
+        return True
+    passed = {index % len(value) for index in indices if index is not None}
+    for at in set(range(len(value))) - passed:
+        opposite = (at + len(value) // 2) % len(value)
+        sources = {opposite} if name == "pads" and opposite in passed else passed
+        if any(value[source] != value[at] for source in sources):
+            return False
+    return True
 
 
 def _either(choices: Sequence[object]) -> str:
@@ -262,12 +321,16 @@ def _allows(wanted: Any, actual: Any) -> bool:
     return bool(wanted == actual)
 
 
+def _spans(axis: object) -> bool:
+    return isinstance(axis, str) and axis.endswith("...")
+
+
 def _paired(shape: Sequence[Dim], pattern: ShapePattern) -> Iterator[tuple[Any, Dim]]:
     """An axis that ends in "..." stands for the product of those that the others leave."""
     rest = len(shape) - len(pattern) + 1
     at = 0
     for axis in pattern:
-        spans = isinstance(axis, str) and axis.endswith("...")
+        spans = _spans(axis)
         count = rest if spans else 1
         name = str(axis).removesuffix("...") or None
         yield name if spans else axis, dims.product(shape[at : at + count])
@@ -275,7 +338,7 @@ def _paired(shape: Sequence[Dim], pattern: ShapePattern) -> Iterator[tuple[Any, 
 
 
 def _bind(axes: dict[str, Dim], name: str, shape: Sequence[Dim], pattern: ShapePattern) -> None:
-    spans = any(isinstance(axis, str) and axis.endswith("...") for axis in pattern)
+    spans = any(map(_spans, pattern))
     fits = len(shape) >= len(pattern) - 1 if spans else len(shape) == len(pattern)
     known = [f"{axis} = {dims.render(axes[axis])}" for axis in axes if axis in pattern]
     for axis, size in _paired(shape, pattern) if fits else ():

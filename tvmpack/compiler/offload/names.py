@@ -31,8 +31,17 @@ BROADCASTING = COMMUTATIVE | {
     "less", "less_or_equal", "greater", "greater_or_equal",
     "bitwise_and", "bitwise_or", "bitwise_xor",
 }  # fmt: skip
+# The positions of a product's two factors, and of a quantised operator's scales and zero points.
+FACTORS = {"matmul": (0, 1), "mat_mul_integer": (0, 1), "qlinear_mat_mul": (0, 3)}
+QUANTISATION = {
+    **dict.fromkeys(("quantize_linear", "dequantize_linear"), (1, 2)),
+    **dict.fromkeys(("mat_mul_integer", "conv_integer"), (2, 3)),
+    **dict.fromkeys(("qlinear_mat_mul", "qlinear_conv"), (1, 2, 4, 5, 6, 7)),
+}
+# Before opset 13 they work on all the axes from `axis` on.
+FLATTENING = ("softmax", "log_softmax", "hardmax")
 # Those that are not among the ONNX operator's own attributes.
-_MORE_ATTRIBUTES = {"softmax": ["flatten"], "log_softmax": ["flatten"]}
+_MORE_ATTRIBUTES = {kind: ["flatten"] for kind in FLATTENING}
 
 
 def folded(name: str) -> str:

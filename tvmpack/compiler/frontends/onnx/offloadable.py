@@ -43,8 +43,10 @@ def record(
     values = {**defaults, **values}
     if kind in names.WINDOWED and inputs[0]:
         _resolve_window(values, inputs, outputs[0])
+        if len(outputs) == 1:
+            values.pop("storage_order", None)  # it orders only a MaxPool's indices
         kind += f"{len(outputs[0].shape) - 2}d"
-    elif kind in ("softmax", "log_softmax"):
+    elif kind in names.FLATTENING:
         values["flatten"] = int(opset < 13 and (values["axis"] + 1) % len(outputs[0].shape) > 0)
     elif kind == "clip":
         inputs = _as_attributes(values, inputs, ["min", "max"])
@@ -85,7 +87,6 @@ def _as_attributes(
 def _resolve_window(values: dict[str, Any], inputs: Sequence[Any], output: Buffer) -> None:
     """Spell out what `auto_pad` and the weights' shape imply."""
     rank, auto_pad = len(output.shape) - 2, values.pop("auto_pad")
-    values.pop("storage_order", None)
     kernel = values["kernel_shape"] = values.get("kernel_shape") or tuple(inputs[1].shape[2:])
     if auto_pad == "NOTSET":
         return

@@ -181,7 +181,8 @@ def _product(expr: Expr, index: list[Dim], out: Buffer) -> _Found | None:
 
 
 def _matmul(expr: Expr, left: Expr, right: Expr, index: list[Dim], out: Buffer) -> _Found | None:
-    if len(expr.axes) != 1 or len(index) < 2:
+    spans = all(dims.leaves(i) <= left.leaves | right.leaves for i in index)
+    if len(expr.axes) != 1 or not spans or len(index) < 2:
         return None
     depth = (expr.axes[0].dim, expr.axes[0].extent)
     *batch, row, column = zip(index, out.shape, strict=True)

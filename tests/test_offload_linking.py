@@ -65,6 +65,15 @@ def test_the_imp_example_runs_on_a_board(imp, target, machine, tmp_path):
     assert_close(*np.load(tmp_path / "out.npz").values(), (W + X) * Y)
 
 
+def test_the_imp_example_needs_no_sdk(tmp_path):
+    ignored = shutil.ignore_patterns("dist")
+    folder = shutil.copytree(EXAMPLES / "imp", tmp_path / "imp", ignore=ignored)
+    require_program("riscv64-linux-gnu-gcc")
+    subprocess.run([require_program("make"), "-sC", folder], check=True)
+    result = cli("check", folder / "imp.yaml")
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_imp_example_runs_the_classic_way(imp):
     folder = imp / "native"
     executor = GraphExecutor(

@@ -17,7 +17,7 @@ toolchains:
   # For a Poky SDK, set IMP_CC to its aarch64-poky-linux-gcc and IMP_SYSROOT to its target sysroot.
   board:
     cc: ${IMP_CC:-aarch64-linux-gnu-gcc}
-    sysroot: ${IMP_SYSROOT:-/}
+    sysroot: ${IMP_SYSROOT:-}
     cflags: [-mcpu=cortex-a57, -fstack-protector-strong]
     ldflags: ["-Wl,-O1", "-Wl,--hash-style=gnu"]
 

@@ -192,8 +192,8 @@ def test_a_crash_of_the_compiler(fails, python):
 )
 def test_tvms_exceptions_are_told_from_our_bugs(fails, python, replacement, code, message):
     function = python(
-        "import tvm, tvmpack.compiler.tasks",
-        f"tvmpack.compiler.tasks.optimise = {replacement}",
+        "import tvm, tvmpack.compiler.passes",
+        f"tvmpack.compiler.passes.fuse_producers = {replacement}",
         "x = tvm.te.placeholder((4,), 'float32')",
         "return [x, tvm.te.compute((4,), lambda i: x[i] + 1)]",
     )

@@ -86,10 +86,8 @@ class Driver:
     @property
     def for_any_cpu(self) -> tuple[list[str], tuple[str, ...]]:
         """`cc` and `cflags` for our own C, which must run far enough to check the CPU."""
-        cc, cflags = (
-            [word for word in words if not _CPU_FLAG.match(word)]
-            for words in (self.cc, self.toolchain.cflags)
-        )
+        cflags = [word for word in self.toolchain.cflags if not _CPU_FLAG.match(word)]
+        cc = [word for word in self.cc if self.is_bundled or not _CPU_FLAG.match(word)]
         if self.triple.system == "linux" and self.triple.abi != "android" and not self.is_bundled:
             cflags += _OLDEST_CPU[self.triple.architecture]
         return cc, tuple(cflags)

@@ -60,7 +60,7 @@ def probe(linker: Linker, with_cxx: bool = False) -> None:
 def _check_sysroot(driver: Driver) -> None:
     """A compiler that finds no fitting C library there may quietly use its own."""
     root = driver.toolchain.sysroot
-    places = ("lib*/crti.o", "usr/lib*/crti.o", "usr/lib/*/crti.o")
+    places = ("lib*/crti.o", "usr/lib*/crti.o", "usr/lib/*/crti.o", "usr/*/lib/crti.o")
     files = sorted(file for place in places for file in root.glob(place)) if root else []
     found = [audit.mismatch(driver.triple, audit.read(driver, file, "object")) for file in files]
     if found and found[0] and all(found):

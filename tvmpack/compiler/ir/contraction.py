@@ -69,7 +69,7 @@ def is_move(expr: Expr) -> bool:
 _MOVE_OPS = {"load", "guard", "inside", "and", "const"}
 
 
-def recognise(expr: Expr, loops: Sequence[Axis]) -> Contraction | None:
+def any_product(expr: Expr, loops: Sequence[Axis]) -> Contraction | None:
     """The contraction in `expr`, if it has one whose columns are the innermost loop."""
     reductions = [e for e in ir.walk(expr, stop=ir.LOOPS) if e.op == "reduce"]
     pair = factors(reductions[0]) if len(reductions) == 1 and loops else None
@@ -77,18 +77,25 @@ def recognise(expr: Expr, loops: Sequence[Axis]) -> Contraction | None:
         return None
     reduction, column = reductions[0], loops[-1]
     left, right = pair[::-1] if column in pair[0].leaves else pair
-    if column in left.leaves or left.op == "guard" or right.op == "at":
+    if column in left.leaves:
         return None
     if any(reduction in ir.walk(guard) for guard in ir.find(expr, "guard")):
         return None
-    steps = [dims.stride(left.offset, axis) for axis in reduction.axes]
-    if any(step is None or any(isinstance(x, Axis) for x in dims.leaves(step)) for step in steps):
-        return None
     batch = tuple(axis for axis in loops[:-1] if axis in right.leaves)
     rows = tuple(axis for axis in loops[:-1] if axis not in right.leaves)
-    found = Contraction(reduction, left, right, batch, rows, column)
+    return Contraction(reduction, left, right, batch, rows, column)
+
+
+def recognise(expr: Expr, loops: Sequence[Axis]) -> Contraction | None:
+    """The same, if it suits a CPU's tiles, which read the left-hand side in place."""
+    found = any_product(expr, loops)
+    if found is None or found.left.op == "guard" or found.right.op == "at":
+        return None
+    steps = [dims.stride(found.left.offset, axis) for axis in found.depth]
+    if any(step is None or any(isinstance(x, Axis) for x in dims.leaves(step)) for step in steps):
+        return None
     # Packing a matrix at run time for a single row costs more than the product itself.
-    return found if rows or found.has_weights else None
+    return found if found.rows or found.has_weights else None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from tvmpack import dims
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import Contraction, is_move
+from tvmpack.compiler.ir.contraction import Contraction, any_product, is_move
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.compiler.ir.nest import scattered
@@ -22,7 +22,7 @@ from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
 from tvmpack.compiler.schedules.gpu.loops import SHORT
 from tvmpack.compiler.schedules.gpu.matmul import PACKING
-from tvmpack.compiler.schedules.gpu.products import any_product, tiled_product
+from tvmpack.compiler.schedules.gpu.products import tiled_product
 
 # From this depth, threads that share a matrix-vector product read it best along the depth.
 MIN_PACKED_DEPTH = 32
@@ -109,7 +109,7 @@ def _recompute_tables(graph: Graph) -> None:
 
 def _pack_weights(graph: Graph) -> None:
     for stage in graph.stages:
-        product, weights = any_product(stage.nest), None
+        product, weights = any_product(stage.expr, stage.loops), None
         if product and product.has_weights:
             deep = dims.at_most(MIN_PACKED_DEPTH, ir.extent_of(product.depth))
             weights = _by_depth(product) if deep or tiled_product(stage.nest) else None

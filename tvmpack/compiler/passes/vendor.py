@@ -7,11 +7,11 @@ from collections.abc import Callable
 from tvmpack import dims
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import factors, is_move
+from tvmpack.compiler.ir.contraction import any_product, factors, is_move
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
 from tvmpack.compiler.passes.fold import is_tabulable, stored
-from tvmpack.compiler.schedules.gpu.products import any_product, as_matrix
+from tvmpack.compiler.schedules.gpu.products import as_matrix
 from tvmpack.dims import Dim
 from tvmpack.program import VendorCall
 
@@ -32,7 +32,7 @@ def hand_products_to_cublas(graph: Graph) -> None:
 
 
 def _with_cublas(stage: Stage) -> list[Step] | None:
-    product = any_product(stage.nest)
+    product = any_product(stage.expr, stage.loops)
     if product is None or not product.left.op == product.right.op == "load":
         return None
     left, right, reduction = product.left, product.right, product.reduction

@@ -15,6 +15,7 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.kernel import KernelBody
+from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.schedules.gpu import arithmetic
 from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
 from tvmpack.compiler.schedules.gpu.machine import Gpu
@@ -87,13 +88,9 @@ def _shared_reductions(body: KernelBody) -> list[Expr]:
     return [e for e in parts if e.op == "reduce" and ir.free_axes(e).issubset(body.nest.loops)]
 
 
-def _scattered(expr: Expr, axis: Axis) -> list[Expr]:
-    return [load for load in ir.find(expr, "load") if dims.stride(load.offset, axis) not in (0, 1)]
-
-
 def _reads_better_along(reductions: Sequence[Expr], inner: Axis) -> bool:
-    along = sum(len(_scattered(reduction, reduction.axes[-1])) for reduction in reductions)
-    return along < sum(len(_scattered(reduction, inner)) for reduction in reductions)
+    along = sum(len(scattered(reduction, reduction.axes[-1])) for reduction in reductions)
+    return along < sum(len(scattered(reduction, inner)) for reduction in reductions)
 
 
 def _lanes(scope: Scope, expr: Expr, axis: Axis, most: int = 8) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import Contraction, factors
+from tvmpack.compiler.ir.contraction import Contraction, any_product
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.nest import Nest
 from tvmpack.dims import Axis, Dim
@@ -16,24 +16,9 @@ from tvmpack.dims import Axis, Dim
 MIN_AREA, MIN_DEPTH = 64, 4
 
 
-def any_product(nest: Nest) -> Contraction | None:
-    """Unlike a CPU's tiles, a GPU's copy their operands, which may so have any indices."""
-    reductions = [e for e in ir.walk(nest.expr, stop=ir.LOOPS) if e.op == "reduce"]
-    pair = factors(reductions[0]) if len(reductions) == 1 and nest.loops else None
-    if pair is None or not reductions[0].leaves.issuperset(nest.loops):
-        return None
-    reduction, (*outer, column) = reductions[0], nest.loops
-    left, right = pair[::-1] if column in pair[0].leaves else pair
-    guarded = any(reduction in ir.walk(guard) for guard in ir.find(nest.expr, "guard"))
-    if column in left.leaves or guarded:
-        return None
-    batch = tuple(axis for axis in outer if axis in right.leaves)
-    rows = tuple(axis for axis in outer if axis not in right.leaves)
-    return Contraction(reduction, left, right, batch, rows, column)
-
-
 def tiled_product(nest: Nest) -> Contraction | None:
-    product = any_product(nest)
+    """Unlike a CPU's tiles, a GPU's copy their operands, which may so have any indices."""
+    product = any_product(nest.expr, nest.loops)
     if product is None or not product.rows or product.reduction.dtype == "bool":
         return None
     area = ir.extent_of([*product.rows, product.column])

@@ -22,8 +22,8 @@ import torch
 from common import REST_SECONDS, print_heading, print_row, write_recipe
 
 import tvmpack
-from tvmpack import dlpack
 from tvmpack.export import export_job
+from tvmpack.loader import dlpack
 from tvmpack.recipe import load_jobs
 
 MODELS = {"resnet50": gpu_models.resnet50, "minilm": gpu_models.minilm}

@@ -21,7 +21,7 @@ import torch
 from common import print_heading, print_row, write_recipe
 
 import tvmpack
-from tvmpack import dlpack
+from tvmpack.loader import dlpack
 
 MODELS = {"resnet50": gpu_models.resnet50, "minilm": gpu_models.minilm}
 TOLERANCE = 1e-4

@@ -24,7 +24,7 @@ from common import median_times, print_heading, print_row, session
 
 import tvmpack
 from tvmpack.recipe import load_jobs
-from tvmpack.verify import verify_all
+from tvmpack.verify.entries import verify_all
 
 # Relative to ONNX Runtime, in float32.
 LEAST_SPEED, LEAST_MEAN_SPEED = 0.7, 1.0

@@ -15,11 +15,11 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 import tvmpack
-from tvmpack import onnx_file
 from tvmpack.compiler.frontends.onnx.importer import import_onnx
 from tvmpack.compiler.frontends.onnx.operators import CONVERTERS
 from tvmpack.dtypes import DTYPES, is_float
 from tvmpack.job import EntrySpec, OnnxSource
+from tvmpack.model_files import onnx_file
 
 REFUSALS = support.ROOT / "tests" / "data" / "onnx_refusals.yaml"
 _DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"

@@ -9,8 +9,9 @@ import pytest
 from support import assert_close, build, cli, model, normal, require_program, write_recipe
 
 import tvmpack
-from tvmpack import InputError, onnx_file
+from tvmpack import InputError
 from tvmpack.compiler.frontends.signature import Dimensions
+from tvmpack.model_files import onnx_file
 from tvmpack.recipe import load_jobs
 from tvmpack.triple import Triple
 

@@ -15,9 +15,9 @@ import yaml
 from support import ROOT, assert_close, cli, model, normal, require_program, write_recipe
 
 import tvmpack
-from tvmpack import verify
 from tvmpack.recipe import load_jobs
 from tvmpack.triple import Triple
+from tvmpack.verify import entries as verify
 
 FOREIGN = "aarch64" if Triple.host().architecture == "x86_64" else "x86_64"
 WEIGHTS, X = normal(4, 3), normal(5, 4)

@@ -14,9 +14,9 @@ from support import assert_close, normal
 
 import tvmpack
 from tvmpack.compiler.frontends.onnx.importer import import_onnx
-from tvmpack.difference import relative_error
 from tvmpack.job import EntrySpec, OnnxSource
 from tvmpack.runners.remote import RemoteLibrary
+from tvmpack.verify.difference import relative_error
 
 STRICT = {"cc": "gcc", "cflags": ["-O1", "-Wall", "-Wextra", "-Werror"]}
 OTHERS = {

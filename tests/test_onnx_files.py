@@ -7,10 +7,11 @@ import support
 from support import normal
 
 import tvmpack
-from tvmpack import onnx_file, samples
 from tvmpack.compiler.frontends.onnx.importer import import_onnx
 from tvmpack.errors import InputError
 from tvmpack.job import EntrySpec, OnnxSource
+from tvmpack.loader import samples
+from tvmpack.model_files import onnx_file
 
 
 def save_with_weights_in_a_branch(folder):

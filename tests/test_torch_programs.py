@@ -12,15 +12,16 @@ from torch import nn
 from torch.export import Dim
 
 import tvmpack
-from tvmpack import dims, torch_file, torch_sizes
+from tvmpack import dims
 from tvmpack.compiler.frontends.torch import loading, reference, translation
 from tvmpack.compiler.frontends.torch.importer import _in_pytorch_terms, import_torch
 from tvmpack.compiler.frontends.torch.signature import ProgramDimensions
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.job import EntrySpec, TorchSource
+from tvmpack.model_files import torch_file, torch_sizes
 from tvmpack.recipe import load_jobs
-from tvmpack.scaffold import write_recipe
-from tvmpack.verify import verify_all
+from tvmpack.recipe.scaffold import write_recipe
+from tvmpack.verify.entries import verify_all
 
 
 class Tagger(nn.Module):

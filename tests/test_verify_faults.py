@@ -11,10 +11,11 @@ import support
 from support import model, normal
 
 import tvmpack
-from tvmpack import samples, verify
-from tvmpack.difference import relative_error
+from tvmpack.loader import samples
 from tvmpack.recipe import load_jobs
-from tvmpack.trials import Trial, run_trials
+from tvmpack.verify import entries as verify
+from tvmpack.verify.difference import relative_error
+from tvmpack.verify.trials import Trial, run_trials
 
 TABLE = normal(1000, 4)
 

@@ -21,7 +21,7 @@ from tvmpack.errors import (
 
 if TYPE_CHECKING:
     from tvmpack.bundle import Bundle
-    from tvmpack.loader import Library
+    from tvmpack.loader.library import Library
 
 __all__ = [
     "ArgumentError",
@@ -52,12 +52,12 @@ def load(
     best device unless one is named, and keeps compiled kernels in the folder `opencl_cache`.
     """
     from tvmpack.bundle import Bundle
-    from tvmpack.gpu_loader import GpuLibrary
-    from tvmpack.loader import Library
+    from tvmpack.loader.cuda import GpuLibrary
+    from tvmpack.loader.library import Library
 
     opened = Bundle.open(bundle)
     if opened.is_for_opencl:
-        from tvmpack.opencl_loader import OpenclLibrary
+        from tvmpack.loader.opencl import OpenclLibrary
 
         return OpenclLibrary(opened, threads, device, stream, opencl_cache)
     if opened.is_for_gpu:

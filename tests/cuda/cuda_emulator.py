@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import support
 
-from tvmpack import dlpack
+from tvmpack.loader import dlpack
 
 SOURCES = Path(__file__).parent / "emulator"
 _DRIVER = ("devices", "memory", "streams", "kernels", "graphs", "blocks", "warps")
@@ -199,7 +199,7 @@ def emulated(test):
     def in_new_process(**fixtures):
         # A server's children start quickly, and have nothing of this process.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["onnx", "onnxruntime", "pytest", "tvmpack.gpu_loader"])
+        context.set_forkserver_preload(["onnx", "onnxruntime", "pytest", "tvmpack.loader.cuda"])
         failures, report = context.Pipe(duplex=False)
         arguments = (test.__module__, test.__name__, fixtures, report)
         process = context.Process(target=_run, args=arguments)

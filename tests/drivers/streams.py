@@ -2,7 +2,7 @@
 
 from ctypes import c_char_p, c_int32, c_void_p
 
-from tvmpack import dlpack
+from tvmpack.loader import dlpack
 
 
 def enqueue(library, name, tensors, stream):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import support
 
-from tvmpack.opencl_tensors import OpenclTensor, driver
+from tvmpack.loader.opencl_tensors import OpenclTensor, driver
 
 STRICT = {"cc": "gcc", "cflags": ["-O0", "-Wall", "-Wextra", "-Werror"]}
 READ_WRITE, WRITE_ONLY, READ_ONLY, USES_HOST = 1, 2, 4, 8

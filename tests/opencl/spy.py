@@ -11,7 +11,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_ssize_t, c_uint32, c_
 import support
 
 from tvmpack.emit import RUNTIME_FOLDER
-from tvmpack.opencl_tensors import driver
+from tvmpack.loader.opencl_tensors import driver
 
 DEVICE_TYPE, MAX_GROUP, MAX_ITEMS, MAX_ALLOCATION = 0x1000, 0x1004, 0x1005, 0x1010
 LOCAL_MEMORY, DEVICE_NAME, DRIVER_VERSION, DEVICE_VERSION = 0x1023, 0x102B, 0x102D, 0x102F

@@ -18,7 +18,7 @@ from streams import enqueue
 
 import tvmpack
 from tvmpack import ArgumentError, BundleError
-from tvmpack.opencl_tensors import OpenclTensor
+from tvmpack.loader.opencl_tensors import OpenclTensor
 
 FUNCTIONS = {
     **mlp.FUNCTIONS,

@@ -30,7 +30,7 @@ def downloaded(job: Job) -> Job:
     entries = list(job.entries)
     for position, entry in enumerate(entries):
         if isinstance(entry.source, HubSource):
-            from tvmpack.onnx_file import locate
+            from tvmpack.model_files.onnx_file import locate
 
             path = locate(entry.source, entry.places.get("source", ""))
             entries[position] = replace(entry, source=model_source(path))
@@ -48,7 +48,7 @@ def forget_downloads(job: Job, reads: Reads) -> None:
 
 
 def _commit(source: HubSource, where: str) -> str:
-    from tvmpack.onnx_file import download
+    from tvmpack.model_files.onnx_file import download
 
     # The client keeps a file as snapshots/COMMIT/PATH, and knows the commit when it is offline.
     path = download(source, source.file, where)

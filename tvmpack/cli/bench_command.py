@@ -27,8 +27,8 @@ from tvmpack.cli.options import (
 from tvmpack.errors import InputError
 
 if TYPE_CHECKING:
-    from tvmpack.bench import Measurement
-    from tvmpack.budgets import Budget
+    from tvmpack.bench.budgets import Budget
+    from tvmpack.bench.timing import Measurement
 
 _SLOWDOWN, _GROWTH = "10%", "2%"
 
@@ -62,10 +62,12 @@ def bench(
     debug: Debug = False,
 ) -> None:
     """Measure latency and memory, on given or made-up inputs, and hold them to budgets."""
-    from tvmpack import budgets, junit, samples
-    from tvmpack.bench import cases, measure
-    from tvmpack.opencl_loader import OpenclLibrary
+    from tvmpack.bench import budgets
+    from tvmpack.bench.timing import cases, measure
+    from tvmpack.loader import samples
+    from tvmpack.loader.opencl import OpenclLibrary
     from tvmpack.runners import open_library
+    from tvmpack.verify import junit
 
     with junit.reporting_errors(junit_file, "bench"):
         if inputs and dim:
@@ -105,8 +107,8 @@ def bench(
 def _budget(
     baseline: Path | None, slowdown: str | None, growth: str | None, max_ms: float | None
 ) -> Budget:
-    from tvmpack.bench_file import read_baseline
-    from tvmpack.budgets import Budget, parse_percent
+    from tvmpack.bench.bench_file import read_baseline
+    from tvmpack.bench.budgets import Budget, parse_percent
 
     if baseline is None and (slowdown, growth) != (None, None):
         message = "--max-slowdown and --max-growth are margins over a baseline"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from tvmpack.cli import output
 
 if TYPE_CHECKING:
-    from tvmpack.bench import Measurement
-    from tvmpack.budgets import Check
-    from tvmpack.junit import Case
+    from tvmpack.bench.budgets import Check
+    from tvmpack.bench.timing import Measurement
+    from tvmpack.verify.junit import Case
 
 _LABELS = {
     "median_ms": "latency",
@@ -56,7 +56,7 @@ def _sentence(check: Check) -> str:
 
 
 def junit_cases(target: str, checks: Sequence[Check], results: Sequence[Measurement]) -> list[Case]:
-    from tvmpack.junit import Case
+    from tvmpack.verify.junit import Case
 
     cases = [Case(target, f"{r.entry}: runs", "passed", f"{r.median_ms:.3f} ms") for r in results]
     for check in checks:

@@ -38,8 +38,8 @@ def run(
     debug: Debug = False,
 ) -> None:
     """Run an entry on the arrays of an .npz file."""
-    from tvmpack import samples
     from tvmpack.layers.recording import record_run, write_recording
+    from tvmpack.loader import samples
     from tvmpack.runners import open_library
 
     arrays = {} if inputs is None else samples.read_arrays(inputs)

@@ -41,7 +41,8 @@ def inspect(
     debug: Debug = False,
 ) -> None:
     """Show what a bundle holds, what its device needs, and where its calls run."""
-    from tvmpack import budgets, inspection, integrity
+    from tvmpack import inspection, integrity
+    from tvmpack.bench import budgets
     from tvmpack.bundle import Bundle
 
     if not page and (profile or dim or recipe):
@@ -85,7 +86,7 @@ def _write_page(
     recipe: Path | None,
 ) -> None:
     from tvmpack import whole_file
-    from tvmpack.bench_file import read_profile
+    from tvmpack.bench.bench_file import read_profile
     from tvmpack.report import page_text
 
     if path.resolve() in [file.resolve() for file in bundle.files]:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from typing import Any
 
 from tvmpack.cli import output
-from tvmpack.junit import Case
 from tvmpack.layers.check import Report, most_telling
 from tvmpack.layers.judge import Finding
+from tvmpack.verify.junit import Case
 
 _NODES_WIDTH = 50
 

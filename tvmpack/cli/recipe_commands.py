@@ -23,7 +23,7 @@ def init(
     debug: Debug = False,
 ) -> None:
     """Write a working recipe for a model, with a portable target."""
-    from tvmpack.scaffold import write_recipe
+    from tvmpack.recipe.scaffold import write_recipe
 
     text = write_recipe(model, path, force)
     if as_json:
@@ -72,8 +72,8 @@ def list_targets(
     debug: Debug = False,
 ) -> None:
     """Show the targets, the entries, and the files that a build would write."""
-    from tvmpack.listing import describe
     from tvmpack.recipe import load_jobs
+    from tvmpack.recipe.listing import describe
 
     jobs = load_jobs(recipe, only or (), out, need_sources=False, settings=settings or ())
     if as_json:

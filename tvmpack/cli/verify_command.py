@@ -31,7 +31,7 @@ from tvmpack.errors import InputError, NoRunnerError, TvmpackError
 if TYPE_CHECKING:
     from tvmpack.job import Job
     from tvmpack.layers.check import LayerVerdict, Report, Settings
-    from tvmpack.verify import Comparison, Verdict
+    from tvmpack.verify.entries import Comparison, Verdict
 
 
 def verify(
@@ -60,11 +60,12 @@ def verify(
     debug: Debug = False,
 ) -> None:
     """Compare each bundle with an independent reference. Missing bundles are built first."""
-    from tvmpack import junit, samples
     from tvmpack.cli import layer_report
     from tvmpack.layers.check import Settings
+    from tvmpack.loader import samples
     from tvmpack.recipe import load_jobs
-    from tvmpack.verify import verify_all
+    from tvmpack.verify import junit
+    from tvmpack.verify.entries import verify_all
 
     load = partial(load_jobs, recipe, out=out, settings=overrides or ())
     with junit.reporting_errors(junit_file, "verify"):

@@ -10,7 +10,7 @@ from tvmpack.arrays import converted
 from tvmpack.errors import BundleError
 from tvmpack.layers.record import BUILD_AGAIN, Record, read_record
 from tvmpack.layers.replay import Array, Expected, Run
-from tvmpack.loader import Library
+from tvmpack.loader.library import Library
 
 
 def expected_by(

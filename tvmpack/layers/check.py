@@ -9,25 +9,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from tvmpack import samples, verify
 from tvmpack.arrays import converted
 from tvmpack.builder import Progress, build_job
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.difference import TOLERANCES, relative_error
 from tvmpack.dtypes import is_float
 from tvmpack.errors import ArgumentError, BundleError, InputError, ToolchainError, suggest
-from tvmpack.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE
 from tvmpack.job import EntrySpec, Job, PythonSource, TorchSource
 from tvmpack.layers import against, replay, save
 from tvmpack.layers.judge import Finding, judge
 from tvmpack.layers.record import Record, read_record
 from tvmpack.layers.recording import Recording, record_run
 from tvmpack.layers.replay import Array, Expected, Run
-from tvmpack.loader import Library, TensorInfo
+from tvmpack.loader import samples
+from tvmpack.loader.library import Library, TensorInfo
+from tvmpack.loader.samples import Arrays
 from tvmpack.runners import open_library
-from tvmpack.samples import Arrays
-from tvmpack.trials import SIZES, Trial, run_trials
-from tvmpack.verify import Comparison, NotChecked, Runner, Verdict
+from tvmpack.verify import entries as verify
+from tvmpack.verify.difference import TOLERANCES, relative_error
+from tvmpack.verify.entries import Comparison, NotChecked, Runner, Verdict
+from tvmpack.verify.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE
+from tvmpack.verify.trials import SIZES, Trial, run_trials
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tvmpack.difference import relative_error
 from tvmpack.dtypes import is_float
-from tvmpack.estimate import Estimate
 from tvmpack.layers.record import Layer, Record
 from tvmpack.layers.replay import Array, Expected, Run
+from tvmpack.verify.difference import relative_error
+from tvmpack.verify.estimate import Estimate
 
 _ROUNDING = re.compile("Quantize|DynamicQuantize|QLinear")
 # After those, this share of the elements may be a step apart, of a type with at least 64 of them.

@@ -10,13 +10,14 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tvmpack import onnx_file, onnx_halves, onnx_quantised
-from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
 from tvmpack.layers.onnx_identity import model_digest, node_name
 from tvmpack.layers.replay import Array, Tensors
-from tvmpack.onnx_functions import inline_functions
-from tvmpack.references import run_onnx
+from tvmpack.model_files import onnx_file
+from tvmpack.model_files.onnx_functions import inline_functions
+from tvmpack.verify import onnx_halves, onnx_quantised
+from tvmpack.verify.estimate import Estimate
+from tvmpack.verify.references import run_onnx
 
 # Before it, every weight had to be listed as an input too.
 _IR_WITH_CONSTANTS = 4

@@ -22,10 +22,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tvmpack import samples, whole_file
+from tvmpack import whole_file
 from tvmpack.errors import InputError
 from tvmpack.layers.record import read_record
-from tvmpack.loader import Library, Watched
+from tvmpack.loader import samples
+from tvmpack.loader.library import Library, Watched
 
 VERSION = 1
 _MAGIC = "tvmpack recording"

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tvmpack import worker
 from tvmpack.arrays import converted
 from tvmpack.errors import BundleError, InputError
-from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
 from tvmpack.layers.record import BUILD_AGAIN, Record
+from tvmpack.verify.estimate import Estimate
 
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]

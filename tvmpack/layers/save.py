@@ -11,15 +11,15 @@ from typing import Any
 
 import yaml
 
-from tvmpack import samples
-from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, Job
 from tvmpack.layers import replay
 from tvmpack.layers.judge import Finding
 from tvmpack.layers.record import Record
 from tvmpack.layers.recording import Recording, write_recording
 from tvmpack.layers.replay import Expected, Run
+from tvmpack.loader import samples
 from tvmpack.recipe.document import Document, shell_words
+from tvmpack.verify.estimate import Estimate
 
 _LAYER = "layer"
 # The recipe's keys whose values may name files.

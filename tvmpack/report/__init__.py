@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack import worker
-from tvmpack.bench import DEFAULT_SIZE
-from tvmpack.bench_file import Recorded
+from tvmpack.bench.bench_file import Recorded
+from tvmpack.bench.timing import DEFAULT_SIZE
 from tvmpack.bundle import Bundle
 from tvmpack.errors import BundleError, InputError, suggest
 from tvmpack.job import Job
+from tvmpack.loader.samples import usual_sizes
 from tvmpack.report import layout
 from tvmpack.report.entry_view import EntryView
 from tvmpack.report.plan import Kernel, Plan, Source, read_plan
-from tvmpack.samples import usual_sizes
 
 _FOLDER = Path(__file__).parent
 _DEVICES = {"llvm": "the CPU", "cuda": "the GPU", "opencl": "OpenCL"}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tvmpack.bench_file import Recorded
+from tvmpack.bench.bench_file import Recorded
 from tvmpack.dtypes import itemsize
 from tvmpack.errors import InputError
 from tvmpack.report import layout, sizes

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tvmpack import load
 from tvmpack.bundle import Bundle
-from tvmpack.loader import Library
+from tvmpack.loader.library import Library
 from tvmpack.triple import Triple
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from tvmpack.arrays import numpy_type
 from tvmpack.bundle import Bundle
-from tvmpack.dlpack import DLDataType
 from tvmpack.dtypes import DTYPES, itemsize
 from tvmpack.errors import ArgumentError, BundleError, NoRunnerError
 from tvmpack.job import Job
-from tvmpack.loader import (
+from tvmpack.loader.dlpack import DLDataType
+from tvmpack.loader.library import (
     BAD_ARGUMENT,
     FROM_DATA,
     Function,

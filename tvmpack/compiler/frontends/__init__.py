@@ -39,9 +39,9 @@ def layered_model(spec: EntrySpec) -> Model:
         from tvmpack.compiler.frontends.python.parts import python_model
 
         return python_model(spec)
-    from tvmpack import torch_file
     from tvmpack.compiler.frontends.torch.importer import translated
     from tvmpack.layers.onnx_parts import OnnxModel
+    from tvmpack.model_files import torch_file
 
     where = spec.places.get("source", "")
     translation = translated(torch_file.read(spec.source.path, where), where)

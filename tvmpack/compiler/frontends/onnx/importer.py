@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 import onnx
 
-from tvmpack import onnx_file
 from tvmpack.compiler.frontends.onnx import offloadable, schemas
 from tvmpack.compiler.frontends.onnx.node import (
     AlreadyRefused,
@@ -28,7 +27,8 @@ from tvmpack.dtypes import is_half
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
 from tvmpack.layers.onnx_identity import model_digest, node_name
-from tvmpack.onnx_functions import inline_functions
+from tvmpack.model_files import onnx_file
+from tvmpack.model_files.onnx_functions import inline_functions
 
 # A later opset may change an operator's meaning, so it is refused until the converters are checked.
 OPSETS = range(7, 30)

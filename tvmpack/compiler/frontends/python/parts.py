@@ -15,9 +15,9 @@ from tvmpack.compiler.frontends.python.reference import run_function
 from tvmpack.compiler.frontends.python.user_code import RelaxFunction, TirFunction, user_function
 from tvmpack.emit.c_text import distinct
 from tvmpack.errors import InputError
-from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec
 from tvmpack.layers.replay import Array, Tensors
+from tvmpack.verify.estimate import Estimate
 
 _LOADER = '''"""One layer of a larger function. layer.txt shows it."""
 

@@ -14,8 +14,8 @@ from tvmpack.compiler.frontends.python.float32 import halves_in, in_float32
 from tvmpack.compiler.frontends.python.importer import legalised
 from tvmpack.compiler.frontends.python.user_code import RelaxFunction, TirFunction, user_function
 from tvmpack.dtypes import arithmetic_type
-from tvmpack.estimate import Estimate, estimate
 from tvmpack.job import EntrySpec
+from tvmpack.verify.estimate import Estimate, estimate
 
 Arrays = Sequence[NDArray[Any]]
 

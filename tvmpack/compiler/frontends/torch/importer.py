@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tvmpack import torch_file, worker
+from tvmpack import worker
 from tvmpack.compiler.frontends.onnx.importer import REFUSAL, import_onnx
 from tvmpack.compiler.frontends.torch.loading import refusal, require_packages
 from tvmpack.compiler.frontends.torch.signature import ProgramDimensions
@@ -15,6 +15,7 @@ from tvmpack.compiler.frontends.torch.translation import Translation
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, OnnxSource, TorchSource
+from tvmpack.model_files import torch_file
 
 # Variants share one. The files go when the worker ends.
 _translations: dict[Path, Translation] = {}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import CompileError, InputError, ToolchainError
-from tvmpack.torch_file import PROGRAM, TENSOR_LISTS, Archive
+from tvmpack.model_files.torch_file import PROGRAM, TENSOR_LISTS, Archive
 
 _COPIED = ("data/weights/weight_", "data/constants/tensor_", ".data/", "archive_", "byteorder")
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tvmpack import torch_file
 from tvmpack.arrays import numpy_type
 from tvmpack.compiler.frontends.torch.loading import load, require_packages, root_cause
 from tvmpack.dtypes import is_half
 from tvmpack.errors import InputError
-from tvmpack.estimate import estimate
 from tvmpack.job import EntrySpec, TorchSource
+from tvmpack.model_files import torch_file
+from tvmpack.verify.estimate import estimate
 
 
 def run_reference(spec: EntrySpec, feeds: Sequence[Mapping[str, NDArray[Any]]]) -> list[Any]:

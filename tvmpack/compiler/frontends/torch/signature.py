@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tvmpack import dims, torch_sizes
+from tvmpack import dims
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin
 from tvmpack.dims import MAX_DIM, Atom, Dim, Shape, Symbol
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec
-from tvmpack.torch_file import Archive
+from tvmpack.model_files import torch_sizes
+from tvmpack.model_files.torch_file import Archive
 
 
 class ProgramDimensions(Dimensions):

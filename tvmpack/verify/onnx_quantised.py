@@ -16,7 +16,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from tvmpack.difference import relative_error, rms_error
+from tvmpack.verify.difference import relative_error, rms_error
 
 # The input that each operator's rounding depends on: its data, or the scale of its result.
 _ROUNDED_INPUT = {

@@ -12,8 +12,8 @@ import numpy as np
 
 from tvmpack.bundle import Bundle
 from tvmpack.errors import ArgumentError
-from tvmpack.loader import Function, Library, Options, Signature
-from tvmpack.opencl_tensors import OpenclTensor
+from tvmpack.loader.library import Function, Library, Options, Signature
+from tvmpack.loader.opencl_tensors import OpenclTensor
 
 
 class OpenclLibrary(Library):

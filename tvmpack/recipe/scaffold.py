@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tvmpack import onnx_file, torch_file
 from tvmpack.errors import InputError
 from tvmpack.job import HubSource, OnnxSource, TorchSource, model_source
+from tvmpack.model_files import onnx_file, torch_file
 from tvmpack.recipe.document import typed
 from tvmpack.recipe.resolve import default_name, parse_hub
 from tvmpack.triple import Triple

@@ -11,9 +11,9 @@ import numpy as np
 
 from tvmpack import worker
 from tvmpack.errors import InputError
-from tvmpack.estimate import Estimate
 from tvmpack.job import EntrySpec, PythonSource, TorchSource
-from tvmpack.trials import Results, Trial
+from tvmpack.verify.estimate import Estimate
+from tvmpack.verify.trials import Results, Trial
 
 
 def run_reference(
@@ -26,7 +26,8 @@ def run_reference(
         return "TVM, unscheduled", worker.call("run_unoptimised", spec, plain)
     if isinstance(spec.source, TorchSource):
         return "PyTorch", worker.call("run_torch", spec, feeds)
-    from tvmpack import onnx_file, onnx_halves, onnx_quantised
+    from tvmpack.model_files import onnx_file
+    from tvmpack.verify import onnx_halves, onnx_quantised
 
     where = spec.places.get("source", "")
     path = onnx_file.locate(spec.source, where)
@@ -45,7 +46,8 @@ def run_with_noise(spec: EntrySpec, trials: Sequence[Trial]) -> list[list[Result
     """For a quantised model in float32, several right results for each trial."""
     if isinstance(spec.source, PythonSource | TorchSource):
         return None
-    from tvmpack import onnx_file, onnx_halves, onnx_quantised
+    from tvmpack.model_files import onnx_file
+    from tvmpack.verify import onnx_halves, onnx_quantised
 
     where = spec.places.get("source", "")
     path = onnx_file.locate(spec.source, where)
@@ -60,8 +62,9 @@ def run_with_noise(spec: EntrySpec, trials: Sequence[Trial]) -> list[list[Result
 
 
 def _quantised_model(path: Path, where: str) -> Any:
-    from tvmpack import onnx_file, onnx_quantised
-    from tvmpack.onnx_functions import inline_functions
+    from tvmpack.model_files import onnx_file
+    from tvmpack.model_files.onnx_functions import inline_functions
+    from tvmpack.verify import onnx_quantised
 
     model = inline_functions(onnx_file.read(path, where))
     onnx_quantised.avoid_saturation(model)
@@ -72,7 +75,7 @@ def run_onnx(spec: EntrySpec, model: Any, feeds: Sequence[Any]) -> tuple[str, li
     """`model` is a path or a `ModelProto`."""
     import onnxruntime
 
-    from tvmpack import onnx_file
+    from tvmpack.model_files import onnx_file
 
     where, on_disk = spec.places.get("source", ""), isinstance(model, Path)
     options = onnxruntime.SessionOptions()

@@ -14,7 +14,7 @@ from tvmpack import whole_file
 from tvmpack.errors import TvmpackError
 
 if TYPE_CHECKING:
-    from tvmpack.verify import Comparison, Verdict
+    from tvmpack.verify.entries import Comparison, Verdict
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

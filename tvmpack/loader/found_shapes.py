@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmpack.dlpack import DLTensor
+from tvmpack.loader.dlpack import DLTensor
 
 
 class Description:

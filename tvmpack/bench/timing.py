@@ -7,11 +7,11 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tvmpack import samples
 from tvmpack.errors import ArgumentError
 from tvmpack.layers.record import call_nodes
-from tvmpack.loader import Library
-from tvmpack.samples import Arrays
+from tvmpack.loader import samples
+from tvmpack.loader.library import Library
+from tvmpack.loader.samples import Arrays
 
 # The size of an open dimension that the user does not give.
 DEFAULT_SIZE = 64

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tvmpack import samples
 from tvmpack.arrays import converted
 from tvmpack.dtypes import is_float
 from tvmpack.errors import ArgumentError
-from tvmpack.loader import Library
-from tvmpack.samples import Arrays
+from tvmpack.loader import samples
+from tvmpack.loader.library import Library
+from tvmpack.loader.samples import Arrays
 
 # Open dimensions are tried near each of these.
 SIZES = (1, 7, 37)

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from tvmpack.dtypes import is_half
-from tvmpack.estimate import Estimate, estimate
-from tvmpack.onnx_functions import inline_functions
+from tvmpack.model_files.onnx_functions import inline_functions
+from tvmpack.verify.estimate import Estimate, estimate
 
 _HALVES: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 

@@ -24,10 +24,10 @@ import numpy as np
 
 from tvmpack.arrays import numpy_type
 from tvmpack.bundle import Bundle
-from tvmpack.dlpack import DLDataType, DLTensor, borrow, to_torch
 from tvmpack.dtypes import itemsize
 from tvmpack.errors import ArgumentError, BundleError, suggest
-from tvmpack.found_shapes import Description
+from tvmpack.loader.dlpack import DLDataType, DLTensor, borrow, to_torch
+from tvmpack.loader.found_shapes import Description
 from tvmpack.triple import Triple
 
 BAD_ARGUMENT = 1
@@ -386,7 +386,7 @@ class Function:
 
     def torch_op(self) -> Any:
         """The function as a PyTorch operator, which torch.compile keeps in its graph."""
-        from tvmpack import torch_op
+        from tvmpack.loader import torch_op
 
         entries = self._library.bundle.manifest["entries"]
         return torch_op.register(importlib.import_module("torch"), self, entries)

@@ -12,11 +12,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from tvmpack import dlpack
 from tvmpack.bundle import Bundle
-from tvmpack.dlpack import DLTensor
 from tvmpack.errors import ArgumentError, BundleError
-from tvmpack.loader import Function, Library, Options
+from tvmpack.loader import dlpack
+from tvmpack.loader.dlpack import DLTensor
+from tvmpack.loader.library import Function, Library, Options
 
 _CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory
 # In the order of `tp_python` in the runtime.

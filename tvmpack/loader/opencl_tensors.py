@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack.arrays import numpy_type
-from tvmpack.dlpack import DLDataType, DLTensor
 from tvmpack.dtypes import DTYPES
 from tvmpack.errors import ArgumentError, BundleError
+from tvmpack.loader.dlpack import DLDataType, DLTensor
 
 _OPENCL = 4  # DLPack's code
 _QUEUE_CONTEXT, _READ_WRITE = 0x1090, 1

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvmpack import dims, torch_sizes
+from tvmpack import dims
 from tvmpack.dims import MAX_DIM, Shape, Symbol
 from tvmpack.errors import CompileError, InputError
+from tvmpack.model_files import torch_sizes
 
 PROGRAM = "models/model.json"
 TENSOR_LISTS = (

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from tvmpack import provenance
 from tvmpack.builder import Progress, build_job
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.difference import TOLERANCES, relative_error, rms_error
 from tvmpack.errors import (
     ArgumentError,
     BundleError,
@@ -25,17 +24,18 @@ from tvmpack.errors import (
     ToolchainError,
     TvmpackError,
 )
-from tvmpack.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE, Estimate
 from tvmpack.job import EntrySpec, Job
-from tvmpack.loader import TensorInfo
-from tvmpack.opencl_loader import OpenclLibrary
-from tvmpack.references import run_reference, run_with_noise
+from tvmpack.loader.library import TensorInfo
+from tvmpack.loader.opencl import OpenclLibrary
+from tvmpack.loader.samples import Arrays
 from tvmpack.runners import open_library
 from tvmpack.runners.launch import emulator_for
-from tvmpack.samples import Arrays
 from tvmpack.toolchain.host import missing_features
-from tvmpack.trials import Trial, run_trials, smallest_trials
 from tvmpack.triple import Triple
+from tvmpack.verify.difference import TOLERANCES, relative_error, rms_error
+from tvmpack.verify.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE, Estimate
+from tvmpack.verify.references import run_reference, run_with_noise
+from tvmpack.verify.trials import Trial, run_trials, smallest_trials
 
 UNSUITABLE_INPUTS = "Made-up inputs do not suit this entry: give some with --inputs."
 _NOISE = "under noise"
@@ -280,7 +280,7 @@ def _within_spread(
     plain: Comparison, ours: NDArray[Any], wanted: NDArray[Any], noisy: Sequence[NDArray[Any]]
 ) -> Comparison:
     """Judge a quantised model's output by how far the reference itself moves under noise."""
-    from tvmpack.onnx_quantised import spread
+    from tvmpack.verify.onnx_quantised import spread
 
     if plain.passed or plain.error is None:
         return plain

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvmpack import integrity
-from tvmpack.bench_file import Recorded, how_to_record
+from tvmpack.bench.bench_file import Recorded, how_to_record
 from tvmpack.bundle import Bundle
 from tvmpack.errors import InputError
 
 if TYPE_CHECKING:
-    from tvmpack.bench import Measurement
+    from tvmpack.bench.timing import Measurement
 
 LATENCY = "median_ms"
 _SIZES = ("library_bytes", "params_bytes", "arena_bytes")

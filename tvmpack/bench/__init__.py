@@ -1,0 +1,1 @@
+"""`tvmpack bench`: time a bundle, and hold it to limits."""

@@ -1,0 +1,1 @@
+"""Read a model's file without compiling it."""

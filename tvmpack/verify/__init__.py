@@ -1,0 +1,1 @@
+"""`tvmpack verify`: compare a bundle with an independent reference."""

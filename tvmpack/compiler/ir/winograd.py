@@ -48,18 +48,21 @@ def matrices(m: int) -> Matrices:
     )
 
 
-def best_packing(product: Contraction) -> str | None:
-    """The fastest variant, if `product` is a dense 3 x 3 convolution of stride 1 that gains."""
+def applies(product: Contraction) -> bool:
+    """Whether `product` is a dense 3 x 3 convolution of stride 1."""
     extents = [axis.extent for axis in product.depth]
     shaped = len(extents) == 3 and extents[:2] == [3, 3] and len(product.rows) >= 2
     if not shaped or product.batch or product.reduction.dtype != "float32":
-        return None
+        return False
     steps = [product.left_stride(axis) for axis in product.depth]
-    if steps != [*(dims.stride(product.left.offset, axis) for axis in product.rows[-2:]), 1]:
-        return None
+    return steps == [*(dims.stride(product.left.offset, axis) for axis in product.rows[-2:]), 1]
+
+
+def best_packing(product: Contraction) -> str | None:
+    """The variant that should be fastest, or None for the direct sum."""
     # The batch is left out, so that variants which differ in it share their weights.
     height, width = (dims.estimate(axis.extent) for axis in product.rows[-2:])
-    channels, filters = dims.estimate(extents[2]), dims.estimate(product.column.extent)
+    channels, filters = (dims.estimate(a.extent) for a in (product.depth[2], product.column))
 
     def cost(packing: str | None) -> float:
         if packing is None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import dims
-from tvmpack.compiler import parent
+from tvmpack.compiler import choices, parent
 from tvmpack.compiler.ir import evaluate, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
@@ -29,7 +29,7 @@ class _Weights(NamedTuple):
 def pack_weights(graph: Graph, use_winograd: bool) -> None:
     products = {stage: stage.nest.contraction for stage in graph.stages}
     unpacked = {
-        stage: _weights_of(product, use_winograd)
+        stage: _weights_of(stage, product, use_winograd)
         for stage, product in products.items()
         if product and product.has_weights and not product.right.data.packing
     }
@@ -71,10 +71,13 @@ def _sizes(batch: Sequence[Axis], depth: Sequence[Axis], column: Axis) -> list[i
     return [dims.estimate(ir.extent_of(axes)) for axes in (batch, depth, [column])]
 
 
-def _weights_of(product: Contraction, use_winograd: bool) -> _Weights:
+def _weights_of(stage: Stage, product: Contraction, use_winograd: bool) -> _Weights:
     batch, depth, column = product.batch, product.depth, product.column
     values = evaluate.view(product.right, [*batch, *depth, column])
-    packing = winograd.best_packing(product) if use_winograd else None
+    packing = None
+    if use_winograd and winograd.applies(product):
+        best, options = winograd.best_packing(product), [*winograd.PACKINGS, None]
+        packing = choices.of_layer(stage).pick("transform", best, options)
     return _Weights(values, _sizes(batch, depth, column), packing)
 
 

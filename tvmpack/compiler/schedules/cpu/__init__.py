@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction, recognise_attention
 from tvmpack.compiler.ir.kernel import KernelBody
@@ -13,7 +14,7 @@ from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Dim
 
 
-def schedule(body: KernelBody, machine: Machine) -> tuple[Any, Dim]:
+def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None) -> tuple[Any, Dim]:
     """The kernel's TIR, and the bytes of scratch memory that each thread needs for it."""
     # They import TVM, which this package's `Machine` must be had without.
     from tvmpack.compiler.schedules.cpu.attention import schedule_attention
@@ -22,7 +23,7 @@ def schedule(body: KernelBody, machine: Machine) -> tuple[Any, Dim]:
     from tvmpack.compiler.schedules.cpu.matmul import MatmulSchedule
     from tvmpack.compiler.schedules.cpu.winograd import WinogradSchedule
 
-    frame, nest = Frame(body, machine), body.nest
+    frame, nest = Frame(body, machine, choices or Choices()), body.nest
     for _ in frame.code.when(frame.code.less(0, ir.extent_of(nest.loops))):
         if attention := recognise_attention(nest.expr, nest.loops):
             scores, output = map(_converting, (attention.scores, attention.output))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.schedules.code import Code, Local
 from tvmpack.compiler.schedules.cpu.armv7 import NarrowCode
@@ -25,10 +26,10 @@ class Frame:
     The runtime calls it once for each part, on any thread. A result never depends on `parts`.
     """
 
-    def __init__(self, body: KernelBody, machine: Machine) -> None:
+    def __init__(self, body: KernelBody, machine: Machine, choices: Choices) -> None:
         self.code = code = NarrowCode(machine.multiplies_by_lane) if machine.is_armv7 else Code()
         self.nest = body.nest
-        self.machine = machine
+        self.machine, self.choices = machine, choices
         tensors = [code.pointer_param(f"tensor{p.position}", p.dtype) for p in body.params]
         for symbol in body.symbols:
             code.size_param(symbol.name, symbol)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from models import exported
+from models import FOLDER, exported
 
 BATCH = {0: "batch_size"}
 TEXT = {0: "batch_size", 1: "sequence_length"}
@@ -65,6 +65,26 @@ def quantised_minilm() -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+def quantised_resnet50() -> Path:
+    """In QDQ form: int8 over its full range, with a scale for each filter, calibrated on noise."""
+    path = FOLDER / "resnet50_qdq.onnx"
+    if path.exists():
+        return path
+    import numpy as np
+    from onnxruntime import quantization
+
+    random = np.random.default_rng(0)
+    images = ({"pixel_values": random.standard_normal((1, 3, 224, 224), "f4")} for _ in range(8))
+
+    class Images(quantization.CalibrationDataReader):
+        def get_next(self) -> Any:
+            return next(images, None)
+
+    partial = path.with_suffix(".partial")
+    quantization.quantize_static(resnet50(), partial, Images(), per_channel=True)
+    return partial.rename(path)
 
 
 def distilbert() -> Path:

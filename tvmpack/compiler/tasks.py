@@ -54,7 +54,7 @@ def _lower_for_cpu(job: Job, report: Report) -> tuple[ProgramBuilder, list[Any]]
     for spec, graph, placement in _graphs(job, report):
         report(f"optimising {spec.name}")
         for part in (graph, *graph.bodies):
-            optimise(part, job.opt_level, all(level.machine.pair_lanes for level in levels))
+            optimise(part, job.opt_level, [level.machine for level in levels])
         builder.add_entry(spec, graph, placement)
     return builder, levels
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tvmpack.compiler.dump import pass_runner
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
@@ -11,9 +13,10 @@ from tvmpack.compiler.passes.pack import pack_weights
 from tvmpack.compiler.passes.pairs import pair_integers
 from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.passes.widen import widen_operands
+from tvmpack.compiler.schedules.cpu.machine import Machine
 
 
-def optimise(graph: Graph, opt_level: int, multiplies_pairs: bool = False) -> None:
+def optimise(graph: Graph, opt_level: int, machines: Sequence[Machine] = ()) -> None:
     """For a CPU. Widening, attention and packing suit only its schedules; the rest, any device."""
     across_operators, run = opt_level >= 1, pass_runner(graph)
     graph.remove_dead_steps()
@@ -26,6 +29,6 @@ def optimise(graph: Graph, opt_level: int, multiplies_pairs: bool = False) -> No
         run(fuse_attention)
     run(flatten_and_drop_copies)
     run(fold_scales_into_weights)
-    if multiplies_pairs:
+    if machines and all(machine.pair_lanes for machine in machines):
         run(pair_integers)
     run(pack_weights, use_winograd=opt_level >= 3)

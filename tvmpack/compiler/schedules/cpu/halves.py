@@ -19,7 +19,7 @@ from tvmpack.compiler.schedules.code import (
     type_name,
 )
 from tvmpack.compiler.schedules.cpu import arithmetic
-from tvmpack.compiler.schedules.cpu.machine import Machine, machine_for
+from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dtypes import is_half, itemsize
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -36,13 +36,6 @@ def cast(code: Code, machine: Machine, value: Value, source: str, dtype: str) ->
     return _narrowed(code, machine, code.let(_rounded_to_odd(code, value)), dtype)
 
 
-def _converts_float16(machine: Machine) -> bool:
-    """AArch64 always does, and x86 gained F16C no later than FMA."""
-    levels = (["avx", "fma"], ["avx", "avx2", "fma"], ["avx512f"], ["avx512f", "avx512bw"])
-    x86 = [machine_for("x86_64", features) for features in levels]
-    return machine in (*x86, machine_for("aarch64", ["neon"]))
-
-
 def _as(dtype: str, value: Value) -> Value:
     return tirx.reinterpret(type_name(dtype, lanes_of(value)), value)
 
@@ -52,7 +45,7 @@ def _to(dtype: str, value: Value) -> Value:
 
 
 def _widened(code: Code, machine: Machine, half: Value, source: str) -> Value:
-    if source == "float16" and _converts_float16(machine):
+    if source == "float16" and machine.converts_float16:
         return _to("float32", _as("float16", half))
     n = functools.partial(number, dtype="int32", lanes=lanes_of(half))
     bits = code.let(_to("int32", half))
@@ -67,7 +60,7 @@ def _widened(code: Code, machine: Machine, half: Value, source: str) -> Value:
 
 
 def _narrowed(code: Code, machine: Machine, value: Value, dtype: str) -> Value:
-    if dtype == "float16" and _converts_float16(machine):
+    if dtype == "float16" and machine.converts_float16:
         return _as("uint16", _to("float16", value))
     n = functools.partial(number, dtype="int32", lanes=lanes_of(value))
     bits, is_number = code.let(_as("int32", value)), tirx.EQ(value, value)

@@ -24,20 +24,40 @@ class Machine:
     unroll: int = 4  # steps of the depth in one turn of a tile's loop
     prefetches: bool = True  # whether it can fetch into the second-level cache alone
     is_armv7: bool = False
-    pair_lanes: int = 0  # how many pairs of int16 one instruction multiplies, if any does
+    converts_float16: bool = False
+    # How many 32-bit lanes one instruction takes dot products in, or 0 where there is none.
+    pair_lanes: int = 0  # of two int16
+    byte_lanes: int = 0  # of two bytes in each half, which saturate
+    quad_lanes: int = 0  # of four bytes
+    bfloat_lanes: int = 0  # of two bfloat16
 
     def lanes(self, dtype: str) -> int:
         return max(self.vector_bytes // max(itemsize(dtype), 4), 1)
 
 
+def _x86(features: Collection[str]) -> Machine:
+    if "avx512f" in features:
+        machine = Machine(64, 32, True, 1024 * KB)
+    else:
+        machine = Machine(32 if "avx" in features else 16, 16, "fma" in features, 512 * KB)
+    pairs = 16 if "avx512bw" in features else 8 if {"avx2", "avx512f"} & {*features} else 4
+    return replace(
+        machine,
+        converts_float16=machine.fused_multiply_add,  # F16C came no later than FMA
+        pair_lanes=pairs,
+        byte_lanes=pairs if pairs > 4 or "ssse3" in features else 0,
+        quad_lanes=16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0,
+        bfloat_lanes=16 if "avx512bf16" in features else 0,
+    )
+
+
 def machine_for(architecture: str, features: Collection[str]) -> Machine:
     if architecture == "x86_64":
-        if "avx512f" in features:
-            return Machine(64, 32, True, 1024 * KB, pair_lanes=16 if "avx512bw" in features else 8)
-        size, pairs = 32 if "avx" in features else 16, 8 if "avx2" in features else 4
-        return Machine(size, 16, "fma" in features, 512 * KB, pair_lanes=pairs)
+        return _x86(features)
     if architecture == "aarch64":
-        return Machine(16, 32, True, 512 * KB, multiplies_by_lane=True)
+        arm = Machine(16, 32, True, 512 * KB, multiplies_by_lane=True, converts_float16=True)
+        quads, bfloats = (4 * (feature in features) for feature in ("dotprod", "bf16"))
+        return replace(arm, quad_lanes=quads, bfloat_lanes=bfloats)
     # With fewer registers than there are, LLVM has room to load ahead without spilling.
     scalar = Machine(4, 24, True, 256 * KB, unroll=1, prefetches=False)
     if architecture == "arm":

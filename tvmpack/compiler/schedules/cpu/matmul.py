@@ -15,9 +15,10 @@ from tvm import tirx
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import PAIRS, PANEL, Contraction
+from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Value
 from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.dots import dot_for
 from tvmpack.compiler.schedules.cpu.epilogue import Epilogue, output_rows
 from tvmpack.compiler.schedules.cpu.frame import Frame, Range
 from tvmpack.compiler.schedules.cpu.machine import Machine
@@ -45,7 +46,7 @@ class Blocking:
 def choose_blocking(machine: Machine, product: Contraction) -> Blocking:
     rows, columns = ir.extent_of(product.rows), product.column.extent
     dtype = product.reduction.dtype
-    tile = tiles.choose_tile(machine, dtype, rows, columns)
+    tile = tiles.choose_tile(machine, dtype, rows, columns, dot_for(machine, product))
     depth = max(dims.estimate(ir.extent_of(product.depth)), 1)
     cache = machine.l2_bytes // itemsize(dtype)
 
@@ -70,6 +71,7 @@ class MatmulSchedule:
         self.frame, self.code, self.product = frame, frame.code, product
         self.blocking = blocking = choose_blocking(frame.machine, product)
         self.tile = tile = blocking.tile
+        self.dot = dot_for(frame.machine, product)
         self.depth = ir.extent_of(product.depth)
         self.split = tiles.RowSplit(self.code, ir.extent_of(product.rows), tile.rows)
         self.strip_count = dims.ceildiv(product.column.extent, tile.width)
@@ -114,6 +116,8 @@ class MatmulSchedule:
 
     def _multiply_block(self, scope: Scope, strip: Strip, block: Range) -> None:
         outer, step = tiles.depth_loops(self.product)[0][0], self.blocking.depth_block
+        if step and self.dot:
+            step += -step % self.dot.run
         count = dims.maximum(dims.ceildiv(outer, step), 1) if step else 1
         for turn in self.code.loop(0, count):
             start, length = (turn * step, step) if step else (0, outer)
@@ -147,12 +151,11 @@ class MatmulSchedule:
             prefetch = tiles.prefetcher(code, upcoming, tile, length * inner_depth, *place)
 
         def sums_for(first_row: Dim, height: int) -> Iterator[list[list[Value]]]:
-            rows = tiles.left_rows(scope, self.product, first_row, height)
-            rows = [row.at(start * left_step) for row in rows]
+            whole_rows = tiles.left_rows(scope, self.product, first_row, height)
+            rows = [row.at(start * left_step) for row in whole_rows]
             loops = [(length, left_step), *inner]
-            paired = self.product.packing == PAIRS
             cells = tiles.multiply(
-                scope, rows, right, strip.step, tile.lanes, loops, prefetch, in_pairs=paired
+                scope, rows, right, strip.step, tile.lanes, loops, prefetch, dot=self.dot
             )
             places = [(i * tile.lanes, c) for i, c in enumerate(c for row in cells for c in row)]
             for _ in code.when(code.less(0, turn)):
@@ -160,6 +163,8 @@ class MatmulSchedule:
                     cell.set(tirx.Add(cell.get(), code.load(partial, offset, tile.lanes)))
             for final in code.branches(code.equal(turn, count - 1)):
                 if final:
+                    if self.dot:
+                        self.dot.finish(scope, cells, whole_rows, strip.first_column)
                     yield tiles.values_of(cells)
                 else:
                     for offset, cell in places:

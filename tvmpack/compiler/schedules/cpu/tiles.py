@@ -12,7 +12,8 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Cell, Code, Memory, Value, intrinsic, number, widen
-from tvmpack.compiler.schedules.cpu import neon, x86
+from tvmpack.compiler.schedules.cpu import neon
+from tvmpack.compiler.schedules.cpu.dot import Dot, Operands
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
@@ -35,7 +36,9 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
+def choose_tile(
+    machine: Machine, dtype: str, rows: Dim, columns: Dim, dot: Dot | None = None
+) -> Tile:
     """The shape that fits the registers and wastes the fewest cycles on this product."""
     group = machine.register_group
     lanes = machine.lanes(dtype) * group
@@ -57,7 +60,7 @@ def choose_tile(machine: Machine, dtype: str, rows: Dim, columns: Dim) -> Tile:
         width = vectors * lanes
         spare = machine.registers // group - 1 - (not machine.fused_multiply_add)
         fitting = (spare - vectors) // (vectors + machine.multiplies_by_lane)
-        height = min(fitting, MAX_ROWS, dims.interval(rows)[1])
+        height = min(dot.tallest(vectors) if dot else fitting, MAX_ROWS, dims.interval(rows)[1])
         # A strip must not straddle panels unevenly, unless it is the only one.
         aligned = width % PANEL == 0 or PANEL % width == 0 or dims.at_most(columns, width)
         if height >= 1 and aligned:
@@ -171,15 +174,16 @@ def multiply(
     loops: Sequence[tuple[Dim, Dim]],
     prefetch: Callable[[Dim], None] | None = None,
     *,
-    in_pairs: bool = False,
+    dot: Dot | None = None,
 ) -> list[list[Cell]]:
     """The tile's sums, row by row. `prefetch` is called in the inner loop with the depth."""
     code, machine, dtype = scope.code, scope.machine, right[0].dtype
-    sums = [[code.cell(number(0, dtype, lanes)) for _ in right] for _ in rows]
+    zero = dot.zero(dtype, lanes) if dot else number(0, dtype, lanes)
+    sums = [[code.cell(zero) for _ in right] for _ in rows]
     *outer, (length, left_step) = loops
     extents = [extent for extent, _ in loops]
     short = isinstance(length, int) and length < 2 * machine.unroll
-    unroll = dims.estimate(length) if short else machine.unroll
+    unroll = dims.estimate(length) if short else math.lcm(machine.unroll, dot.run if dot else 1)
     by_lane = machine.multiplies_by_lane and dtype == "float32"
 
     def step(left_offset: Dim, depth: Dim) -> None:
@@ -189,8 +193,6 @@ def multiply(
             for column, cell in zip(columns, cells, strict=True):
                 if by_lane and machine.is_armv7:
                     cell.set(neon.multiply_add_lane(cell.get(), column, left, 0))
-                elif in_pairs:
-                    cell.set(tirx.Add(x86.multiply_pairs(machine, left, column), cell.get()))
                 else:
                     cell.set(multiply_add(left, column, cell.get()))
 
@@ -220,12 +222,19 @@ def multiply(
         for first, count in code.strips(0, length, [unroll]):
             if prefetch and count == unroll and machine.prefetches:
                 prefetch(done + first)
+            if dot:
+                lefts = [row.at(base + first * left_step) for row in rows]
+                columns = [vector.at((done + first) * right_step) for vector in right]
+                dot.steps(
+                    scope, sums, Operands(lefts, left_step, columns, right_step, lanes), count
+                )
+                continue
             whole = count - count % lanes if by_lane and left_step == 1 else 0
             for k in range(0, whole, lanes):
                 steps_by_lane(base + first + k, done + first + k)
             for k in range(whole, count):
                 step(base + (first + k) * left_step, done + first + k)
-    return sums
+    return dot.totals(scope, sums) if dot else sums
 
 
 def multiply_add(a: Value, b: Value, c: Value) -> Value:

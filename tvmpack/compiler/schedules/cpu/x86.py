@@ -6,9 +6,15 @@ from tvm import tirx
 
 from tvmpack.compiler.schedules.code import Value, lanes_of, type_name
 from tvmpack.compiler.schedules.cpu.arithmetic import join
+from tvmpack.compiler.schedules.cpu.dot import Dot
 from tvmpack.compiler.schedules.cpu.machine import Machine
 
 _BY_LANES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+class Pairs(Dot):
+    def add(self, total: Value, left: Value, column: Value) -> Value:
+        return tirx.Add(multiply_pairs(self.machine, left, column), total)
 
 
 def multiply_pairs(machine: Machine, a: Value, b: Value) -> Value:

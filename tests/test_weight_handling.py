@@ -40,8 +40,10 @@ def test_what_is_known_before_writing_is_true_of_the_file(tmp_path):
         assert offset % 64 == 0
         assert content.startswith(weight.data.tobytes(), offset)
     words = np.frombuffer(content + bytes(-len(content) % 64), "<u8").tolist()
-    weighted = sum(word * distance for distance, word in enumerate(reversed(words), 1))
-    assert file.layout.checksum == (sum(words) % 2**64, weighted % 2**64)
+    sums = []
+    for terms in (words, [word >> 32 for word in words]):
+        sums += [sum(terms), sum(term * distance for distance, term in enumerate(terms[::-1], 1))]
+    assert file.layout.checksum == tuple(value % 2**64 for value in sums)
 
 
 def test_arrays_cross_the_pipe_whole_or_not_at_all():

@@ -29,7 +29,7 @@ class ParamsLayout:
     fingerprint: str
     offsets: tuple[int, ...]  # of each weight's data
     size: int
-    checksum: tuple[int, int]
+    checksum: tuple[int, ...]
 
 
 class ParamsFile:
@@ -84,17 +84,19 @@ def _tensor(array: NDArray[Any]) -> tuple[bytes, memoryview]:
     return header, np.ascontiguousarray(array).reshape(-1).view("uint8").data
 
 
-def _checksum(parts: Iterable[bytes | memoryview], size: int) -> tuple[int, int]:
-    """The sum of the 64-bit words, and the sum of each times its distance from the end."""
+def _checksum(parts: Iterable[bytes | memoryview], size: int) -> tuple[int, ...]:
+    """The sum of the 64-bit words, and the sum of each times its distance from the end; then both
+    for the words' upper halves. runtime/checksum.c is the other end."""
     remaining = -(-size // ALIGNMENT) * ALIGNMENT // 8
-    plain = weighted = 0
+    sums = [0, 0, 0, 0]
     steps = np.arange(_CHUNK_WORDS, dtype="uint64")
     for words in _words(parts):
-        total = int(words.sum())
-        plain += total
-        weighted += total * remaining - int(words.dot(steps[: len(words)]))
+        for at, terms in ((0, words), (2, words >> 32)):
+            total = int(terms.sum())
+            sums[at] += total
+            sums[at + 1] += total * remaining - int(terms.dot(steps[: len(terms)]))
         remaining -= len(words)
-    return plain % 2**64, weighted % 2**64
+    return tuple(value % 2**64 for value in sums)
 
 
 def _words(parts: Iterable[bytes | memoryview]) -> Iterator[NDArray[np.uint64]]:

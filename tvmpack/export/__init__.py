@@ -57,6 +57,7 @@ def _tree(job: Job, program: Program, bodies: Sequence[Sequence[str]], work: Pat
     tree.add_support("shapes.h", "shapes.c")
     names = ("device.h", "common.h", "common.c", f"{kind}/backend.h", f"{kind}/backend.c")
     tree.sources.append(Sources("host", [model, *tree.add_support(*names)]))
+    tree.add("support/checksum.h", RUNTIME_FOLDER / "checksum.c")
     _add_backend(tree, program, cpus)
     if program.offloads:
         add_offloads(tree, job, program)

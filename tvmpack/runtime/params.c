@@ -13,26 +13,6 @@ typedef struct {
 
 static tp_params *tp_shared_params;
 
-/* Fletcher's two sums over 64-bit words: they see order too, and run at the speed of memory. */
-static bool tp_checksum_matches(const char *bytes, size_t size) {
-    enum { LANES = 8 };
-    uint64_t plain[LANES] = {0}, running[LANES] = {0}, words[LANES], sums[2] = {0, 0};
-    for (size_t at = 0; at < size; at += sizeof words) {
-        if (size - at >= sizeof words)
-            memcpy(words, bytes + at, sizeof words);
-        else
-            memcpy(memset(words, 0, sizeof words), bytes + at, size - at);
-        __builtin_prefetch(bytes + at + 2048);
-        for (int i = 0; i < LANES; i++)
-            running[i] += plain[i] += words[i];
-    }
-    for (int i = 0; i < LANES; i++) {
-        sums[0] += plain[i];
-        sums[1] += running[i] * LANES - plain[i] * (uint64_t)i;
-    }
-    return sums[0] == tp_library.checksum[0] && sums[1] == tp_library.checksum[1];
-}
-
 static int tp_check_params(const char *bytes, uint64_t size, const char *what) {
     uint64_t magic = TP_PARAMS_MAGIC;
     size_t length = strlen(tp_library.fingerprint);
@@ -48,7 +28,7 @@ static int tp_check_params(const char *bytes, uint64_t size, const char *what) {
                        "%s has %" PRIu64 " bytes, not %" PRIu64
                        ": the params were cut short or copied as text; copy them again",
                        what, size, tp_library.params_size);
-    if (!tp_checksum_matches(bytes, (size_t)size))
+    if (!tp_checksum_matches(bytes, (size_t)size, tp_library.checksum))
         return tp_fail(TVMPACK_BAD_PARAMS,
                        "%s fails its checksum: the params are damaged; copy them again", what);
     return 0;

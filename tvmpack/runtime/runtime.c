@@ -11,6 +11,7 @@
 #include "error.c"
 #include "fork.c"
 
+#include "checksum.c"
 #include "params.c"
 
 #include "arguments.c"

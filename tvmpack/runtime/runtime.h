@@ -99,7 +99,7 @@ typedef struct {
     const char *params_file;
     const char *fingerprint; /* the name of the params' first tensor */
     uint64_t params_size;
-    const uint64_t *checksum; /* two sums */
+    const uint64_t *checksum;
     int32_t entry_count;
     const tp_entry *entries;
     int32_t level_count;

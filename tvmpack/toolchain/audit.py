@@ -108,7 +108,7 @@ def refuse(driver: Driver, faults: Sequence[Fault], command: str) -> None:
 
 def path_faults(driver: Driver, path: Path) -> Iterator[Fault]:
     # A sanitizer's reports name the source files, and such a library is not for shipping.
-    content = b"" if _is_sanitized(driver.flags) else path.read_bytes()
+    content = b"" if is_sanitized(driver.flags) else path.read_bytes()
     for folder in (driver.work, RUNTIME_FOLDER):
         if os.fsencode(folder) in content:
             yield Fault(f"it holds the build path {folder}", "Remove the flag that records it.")
@@ -146,12 +146,12 @@ def _library_faults(triple: Triple, binary: Binary, flags: Sequence[str]) -> Ite
             yield Fault(f"it needs {name}, which is not part of the C library", remedy)
     # Only glibc and macOS tie each symbol to a library. Elsewhere the linker has checked them.
     certain = triple.system == "macos" or (triple.uses_glibc and not extra)
-    if binary.unbound and certain and not _is_sanitized(flags):
+    if binary.unbound and certain and not is_sanitized(flags):
         remedy = 'Add the library that has them to "ldflags".'
         yield Fault(f"nothing defines {listed(binary.unbound)}", remedy)
 
 
-def _is_sanitized(flags: Sequence[str]) -> bool:
+def is_sanitized(flags: Sequence[str]) -> bool:
     return any(flag.startswith("-fsanitize=") for flag in flags)
 
 
@@ -162,7 +162,7 @@ def _is_asked_for(library: str, flags: Sequence[str]) -> bool:
 
     words = [word for flag in flags for word in flag.split(",")]
     named = {stem(re.sub(r"^-l:?", "", word)) for word in words}
-    if _is_sanitized(flags):
+    if is_sanitized(flags):
         named |= {"asan", "tsan", "ubsan", "lsan"}
     return stem(library) in named
 

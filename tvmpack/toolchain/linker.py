@@ -99,7 +99,9 @@ class Linker:
         problem: str = "its library did not link",
     ) -> Needs:
         driver = self.driver
-        arguments: list[str | Path] = ["-shared", "-s", "-O2", *driver.toolchain.cflags, *objects]
+        arguments: list[str | Path] = ["-shared", "-O2", *driver.toolchain.cflags, *objects]
+        # A sanitizer's reports name functions by their symbols.
+        arguments += [] if audit.is_sanitized(driver.flags) else ["-s"]
         if self.triple.system == "linux":
             arguments.append("-Wl,--as-needed")
         # Ours come after the user's, so that those of an SDK cannot undo them.
@@ -126,8 +128,9 @@ class Linker:
             f"-soname={library.name}",
             f"-z,max-page-size={audit.page_size(self.triple)}",
             "-z,noexecstack",
-            "--no-undefined",
         ]
+        # Clang leaves a sanitizer's functions for the program to bring.
+        options += [] if audit.is_sanitized(self.driver.flags) else ["--no-undefined"]
         # Android has its threads in libc, and no libpthread.
         system = ["-lm", "-ldl"] if self.triple.abi == "android" else ["-lm", "-lpthread", "-ldl"]
         # Not with -Wl, which would split the path at its commas.

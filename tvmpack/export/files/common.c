@@ -8,6 +8,8 @@
 #include <sys/mman.h>
 #endif
 
+#include "checksum.h"
+
 #define HUGE_PAGE ((size_t)2 << 20)
 /* Where the params file has the name of its first tensor, which is a hash of all the others. */
 #define FINGERPRINT_OFFSET 32
@@ -86,6 +88,9 @@ int tp_read_params(const char *path, char **bytes) {
         memcmp(*bytes + FINGERPRINT_OFFSET, tp_params_fingerprint, strlen(tp_params_fingerprint)))
         return tp_fail(TVMPACK_BAD_PARAMS, "%s is not the params file that was exported with this "
                        "program, which has %" PRId64 " bytes", path, tp_params_bytes);
+    if (!tp_checksum_matches(*bytes, size, tp_params_checksum))
+        return tp_fail(TVMPACK_BAD_PARAMS, "%s fails its checksum: the params are damaged; copy "
+                       "them again", path);
     return 0;
 }
 

@@ -68,7 +68,7 @@ def quantised_minilm() -> Path:
 
 
 def quantised_resnet50() -> Path:
-    """In QDQ form: int8 over its full range, with a scale for each filter, calibrated on noise."""
+    """In QDQ form: calibrated on noise; the weights fill int8, with a scale for each filter."""
     path = FOLDER / "resnet50_qdq.onnx"
     if path.exists():
         return path
@@ -83,7 +83,11 @@ def quantised_resnet50() -> Path:
             return next(images, None)
 
     partial = path.with_suffix(".partial")
-    quantization.quantize_static(resnet50(), partial, Images(), per_channel=True)
+    # With int8 activations, ONNX Runtime on x86 leaves a third of the convolutions in floats.
+    activations = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        resnet50(), partial, Images(), per_channel=True, activation_type=activations
+    )
     return partial.rename(path)
 
 

@@ -365,7 +365,7 @@ MISTAKES = [
     (MODEL + r'out: "dist\0"', 4, "single quotes"),
     (MODEL + "files: {header: ../a.h}", 4, "no plain file name"),
     (MODEL + "files: {header: manifest.json}", 4, "two files"),
-    (MODEL + "tuning: {}", 4, "does not have that feature"),
+    (MODEL + "tuning: {}", 4, "it must be text"),
     ("```yaml\n" + MODEL + "```", 1, "Markdown"),
     ("functions:\n  f: m.onnx", 2, "must be a mapping"),
     ("functions: {}", 1, "must not be empty"),

@@ -217,3 +217,4 @@ class Job:
     static: bool = False
     gpu: GpuTarget | None = None  # with it, `target` is the host
     offloads: tuple[Offload, ...] = ()
+    tuning: Path | None = None  # the file of records, which need not exist yet

@@ -326,6 +326,17 @@ class DeviceCode:
 
 
 @dataclass(frozen=True)
+class TuningUse:
+    """What a build made of its tuning records."""
+
+    machines: tuple[str, ...]  # as records name them
+    tuned: int  # how many kernels had one
+    untuned: tuple[str, ...]  # the others that have something to choose
+    other_machines: dict[str, int]  # how many records are for each
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     entries: tuple[Entry, ...]
@@ -333,6 +344,7 @@ class Program:
     weights: tuple[Weight, ...]
     levels: tuple[CpuLevel, ...]  # the most demanding first
     device: DeviceCode | None = None
+    tuning: TuningUse | None = None
 
     @property
     def vendor_libraries(self) -> list[str]:

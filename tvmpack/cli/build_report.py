@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tvmpack.cli import output, placement
+from tvmpack.cli import output, placement, tuning_report
 from tvmpack.errors import TvmpackError
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ def print_results(
 ) -> None:
     """Without `explain`, it is the same whether or not the cache had the bundles."""
     targets = {name: _described(built, explain) for name, built in results.items()}
+    uses = {name: target["tuning"] for name, target in targets.items() if target["tuning"]}
     if as_json:
         errors = output.distinct(failures)
         problem = {"error": errors[0].to_json(), "failed": list(failures)} if errors else {}
@@ -28,6 +29,8 @@ def print_results(
     ]
     if rows:
         output.print_table(["target", "file", ">size"], rows)
+    for name, use in uses.items():
+        print(output.printable(tuning_report.summary(name, use)))
     for name, target in targets.items():
         for entry, placed in target["placement"].items():
             lines = [f"  {label:<12}{text}" for label, text in placement.rows(placed, whole=False)]
@@ -42,6 +45,7 @@ def _described(built: Built, explain: bool) -> dict[str, Any]:
         "bundle": str(bundle.path),
         "files": [{"path": str(file), "bytes": file.stat().st_size} for file in bundle.files],
         "placement": {name: e["placement"] for name, e in entries.items() if e["placement"]},
+        "tuning": bundle.manifest.get("tuning"),
     }
     explanation = {
         "result": built.how,

@@ -77,6 +77,21 @@ class Layers:
 
 
 _layers: ContextVar[Layers] = ContextVar("layers")
+_kernel: ContextVar[Choices] = ContextVar("kernel")
+
+
+@contextmanager
+def for_kernel(choices: Choices) -> Iterator[None]:
+    """Around a GPU's schedule. A CPU's has them in its frame."""
+    token = _kernel.set(choices)
+    try:
+        yield
+    finally:
+        _kernel.reset(token)
+
+
+def of_kernel() -> Choices:
+    return _kernel.get(None) or Choices()
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from tvmpack.compiler.cpu_kernels import Unit
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.objects import adapt
 from tvmpack.compiler.schedules.cpu import schedule
+from tvmpack.dims import Dim
 from tvmpack.errors import CompileError
 
 MAX_PROCESSES = 16
@@ -76,7 +77,10 @@ def _end_with_parent() -> None:
 
 def _compile_unit(work: Path, position: int) -> bytes:
     unit, path = _pending[position], work / f"unnamed{position}.o"
-    function, scratch = (unit.body, 0) if unit.foreign else schedule(unit.body, unit.level.machine)
+    function = unit.body
+    scratch: Dim = 0
+    if not unit.foreign:
+        function, scratch = schedule(unit.body, unit.level.machine, unit.choices)
     symbol = unit.symbol if unit.foreign else kernel_cache.PLACEHOLDER
     functions = {symbol: function.with_attr("global_symbol", symbol)}
     _dump(unit, "tir.py", functions[symbol].script)
@@ -94,7 +98,7 @@ def _compile_unit(work: Path, position: int) -> bytes:
         )
     _dump(unit, "ll", partial(module.inspect_source, "ll"))
     _dump(unit, "s", partial(module.inspect_source, "asm"))
-    return kernel_cache.packed(path.read_bytes(), scratch)
+    return kernel_cache.packed(path.read_bytes(), scratch, unit.choices.offers)
 
 
 def _dump(unit: Unit, ending: str, text: Callable[[], str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tvmpack import dims
 from tvmpack.compiler import kernel_cache, parent
+from tvmpack.compiler.choices import Choices, Offer
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.dims import Dim
@@ -26,13 +27,14 @@ class Unit:
     body: Any
     foreign: bool
     level: Level
+    choices: Choices
     # The user's Python can change how TVM lowers a foreign kernel, which may name files too.
     surroundings: str = ""
 
     @cached_property
     def key(self) -> str:
         if not self.foreign:
-            return kernel_cache.key_of(self.body, self.level)
+            return kernel_cache.key_of(self.body, self.level, sorted(self.choices.wanted.items()))
         from tvm.ir import save_json
 
         # TVM writes a foreign kernel's name into its messages, so that one cannot be renamed.
@@ -43,6 +45,7 @@ def compile_kernels(
     program: Program,
     bodies: Sequence[Any],
     levels: Sequence[Level],
+    choices: Sequence[Sequence[Choices]],
     work: Path,
     report: Callable[[str], None],
 ) -> tuple[Program, list[Path]]:
@@ -56,6 +59,7 @@ def compile_kernels(
             body,
             k.foreign,
             level,
+            choices[position][number],
             read,
         )
         for position, level in enumerate(levels)
@@ -70,7 +74,8 @@ def compile_kernels(
     scratch: list[Dim] = [0] * len(bodies)
     objects = [work / f"kernel{position}.o" for position in range(len(units))]
     for unit, path in zip(units, objects, strict=True):
-        code, size = kernel_cache.unpacked(contents[unit.key], unit.symbol)
+        code, size, offers = kernel_cache.unpacked(contents[unit.key], unit.symbol)
+        unit.choices.offers = {name: Offer(taken, tuple(rest)) for name, (taken, rest) in offers}
         path.write_bytes(code)
         scratch[unit.number] = dims.maximum(scratch[unit.number], size)
 

@@ -38,12 +38,12 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be part of a kernel's key")
 
 
-def packed(code: bytes, scratch: Dim) -> bytes:
-    return json.dumps(_dim_data(scratch)).encode() + b"\n" + code
+def packed(code: bytes, scratch: Dim, offers: dict[str, Any]) -> bytes:
+    return json.dumps([_dim_data(scratch), list(offers.items())]).encode() + b"\n" + code
 
 
-def unpacked(content: bytes, symbol: str) -> tuple[bytes, Dim]:
-    """The object file under its real name, and its scratch bytes."""
+def unpacked(content: bytes, symbol: str) -> tuple[bytes, Dim, list[Any]]:
+    """The object file under its real name, its scratch bytes, and what its schedule offered."""
     header, _, code = content.partition(b"\n")
 
     def named(found: re.Match[bytes]) -> bytes:
@@ -51,7 +51,8 @@ def unpacked(content: bytes, symbol: str) -> tuple[bytes, Dim]:
         return (symbol.encode() + found[1]).ljust(len(found[0]), b"\0")
 
     assert len(symbol) <= len(PLACEHOLDER)
-    return re.sub(PLACEHOLDER.encode() + rb"([^\0]*)", named, code), _dim_from(json.loads(header))
+    scratch, offers = json.loads(header)
+    return re.sub(PLACEHOLDER.encode() + rb"([^\0]*)", named, code), _dim_from(scratch), offers
 
 
 def _dim_data(size: Dim) -> Any:

@@ -8,25 +8,29 @@ from typing import Any
 
 from tvmpack import dims
 from tvmpack.compiler import dump
+from tvmpack.compiler.choices import Choices, for_kernel
 from tvmpack.compiler.lower import GpuBody
 from tvmpack.compiler.schedules import gpu
 from tvmpack.compiler.schedules.gpu.machine import Gpu
 from tvmpack.dims import Atom, Dim
-from tvmpack.program import Call, DeviceFunction, Launch, Program
+from tvmpack.program import Call, DeviceFunction, Kernel, Launch, Program
 
 _VENDOR_SCRATCH = {"cublas": 8 << 20, "cudnn": 32 << 20}
 
 
 def schedule_all(
-    program: Program, bodies: Sequence[Any], tiers: Sequence[Gpu]
+    program: Program, bodies: Sequence[Any], choices: Sequence[Choices], tiers: Sequence[Gpu]
 ) -> list[list[gpu.Variant]]:
     """Each kernel's variants."""
-    return [
-        gpu.schedule(f"{program.name}_{kernel.name}", body.kernel, tiers, body.callers, body.exact)
-        if isinstance(body, GpuBody)
-        else []
-        for kernel, body in zip(program.kernels, bodies, strict=True)
-    ]
+
+    def scheduled(kernel: Kernel, body: Any, own: Choices) -> list[gpu.Variant]:
+        if not isinstance(body, GpuBody):
+            return []
+        name = f"{program.name}_{kernel.name}"
+        with for_kernel(own):
+            return gpu.schedule(name, body.kernel, tiers, body.callers, body.exact)
+
+    return [scheduled(*each) for each in zip(program.kernels, bodies, choices, strict=True)]
 
 
 def device_function(variant: gpu.Variant, unit: int) -> DeviceFunction:

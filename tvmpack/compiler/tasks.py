@@ -3,60 +3,43 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tvmpack.compiler import dump
+from tvmpack.compiler.choices import Choices, Layers, Settings, for_layers
 from tvmpack.compiler.frontends import import_entry
 from tvmpack.compiler.ir.graph import Foreign, Graph
+from tvmpack.compiler.levels import Level, cpu_levels
 from tvmpack.compiler.lower import ProgramBuilder
 from tvmpack.compiler.offload import Placer
 from tvmpack.compiler.offload.code import RegionCall
+from tvmpack.compiler.tuned import Tuned
 from tvmpack.errors import CompileError, InputError, suggest
 from tvmpack.job import EntrySpec, GpuTarget, Job
 from tvmpack.program import Placement, Program, Region
 
 Report = Callable[[str], None]
+# Schedules a program's bodies for each level, with the choices for each level or for the GPU.
+BackEnd = Callable[
+    [Program, Sequence[Any], Sequence[Level], Sequence[Sequence[Choices]]],
+    tuple[Program, list[Any]],
+]
 
 # Each task imports its own back end: TVM takes a second or two, and ONNX for a GPU needs none.
 
 
 def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Path]]:
     """The program, and its kernels' object files in `work`."""
-    if job.gpu:
-        return _compile_for_gpu(job, job.gpu, report), []
-    from tvmpack.compiler.cpu_kernels import compile_kernels
-
-    builder, levels = _lower_for_cpu(job, report)
-    program, objects = compile_kernels(builder.program(), builder.bodies, levels, work, report)
-    return builder.with_regions(program), objects
+    return _translate(job, back_end(job, work, report), report)
 
 
 def export_job(job: Job, report: Report) -> tuple[Program, list[list[str]]]:
     """The program, and for each level of CPU its kernels' bodies in C."""
-    if job.gpu:
-        return _compile_for_gpu(job, job.gpu, report, source_only=True), []
-    from tvmpack.compiler.c_printer import print_kernels
-
-    builder, levels = _lower_for_cpu(job, report)
-    program, bodies = print_kernels(builder.program(), builder.bodies, levels, report)
-    return builder.with_regions(program), bodies
-
-
-def _lower_for_cpu(job: Job, report: Report) -> tuple[ProgramBuilder, list[Any]]:
-    from tvmpack.compiler.levels import cpu_levels
-    from tvmpack.compiler.passes import optimise
-
-    levels = cpu_levels(job.target)
-    builder = ProgramBuilder(job, [level.needs for level in levels])
-    for spec, graph, placement in _graphs(job, report):
-        report(f"optimising {spec.name}")
-        for part in (graph, *graph.bodies):
-            optimise(part, job.opt_level, [level.machine for level in levels])
-        builder.add_entry(spec, graph, placement)
-    return builder, levels
+    return _translate(job, back_end(job, None, report), report)
 
 
 def dump_job(job: Job, work: Path, folder: Path, report: Report) -> None:
@@ -66,32 +49,74 @@ def dump_job(job: Job, work: Path, folder: Path, report: Report) -> None:
         dump.device_code(device)
 
 
-def _compile_for_gpu(
-    job: Job, gpu: GpuTarget, report: Report, source_only: bool = False
-) -> Program:
+def _translate(job: Job, schedule: BackEnd, report: Report) -> tuple[Program, list[Any]]:
+    levels = [] if job.gpu else cpu_levels(job.target)
+    builder, tuned = ProgramBuilder(job, [level.needs for level in levels]), Tuned(job, levels)
+    layers = lower(job, levels, builder, tuned.layers, report)
+    program, code = schedule(
+        builder.program(), builder.bodies, levels, tuned.kernels(builder.bodies)
+    )
+    return tuned.noted(builder.with_regions(program), layers), code
+
+
+def lower(
+    job: Job,
+    levels: Sequence[Level],
+    builder: ProgramBuilder,
+    wanted: Mapping[str, Settings],
+    report: Report,
+) -> list[Layers]:
+    """Add the job's entries to `builder`. Gives the choices that the passes had in each."""
+    from tvmpack.compiler.passes import optimise
+    from tvmpack.compiler.passes.gpu import optimise_for_gpu
+
+    found = []
+    for spec, graph, placement in _graphs(job, report):
+        report(f"optimising {spec.name}")
+        with for_layers(wanted) as layers:
+            for part in (graph, *graph.bodies):
+                if job.gpu:
+                    optimise_for_gpu(part, job.opt_level, job.gpu.libraries)
+                else:
+                    optimise(part, job.opt_level, [level.machine for level in levels])
+        builder.add_entry(spec, graph, placement)
+        found.append(layers)
+    return found
+
+
+def back_end(job: Job, work: Path | None, report: Report) -> BackEnd:
+    """Without a folder for object files, it gives source code."""
+    if job.gpu:
+        return _gpu_back_end(job.gpu, work is None, report)
+    if work is None:
+        from tvmpack.compiler.c_printer import print_kernels
+
+        return partial(print_kernels, report=report)
+    from tvmpack.compiler.cpu_kernels import compile_kernels
+
+    return partial(compile_kernels, work=work, report=report)
+
+
+def _gpu_back_end(gpu: GpuTarget, source_only: bool, report: Report) -> BackEnd:
     from tvmpack.compiler.cuda import compile_kernels
     from tvmpack.compiler.cuda.cached import CachedCompiler
     from tvmpack.compiler.cuda.compilers import Compiler, find_compiler
     from tvmpack.compiler.cuda.source_only import SourceOnly
-    from tvmpack.compiler.passes.gpu import optimise_for_gpu
+    from tvmpack.compiler.opencl import schedule_kernels
 
     # Before the models are read, so that a missing one is found at once.
     compiler: Compiler | None = None
     if gpu.kind == "cuda":
         compiler = SourceOnly() if source_only else CachedCompiler(find_compiler(gpu))
-    builder = ProgramBuilder(job, [])
-    for spec, graph, placement in _graphs(job, report):
-        report(f"optimising {spec.name}")
-        for part in (graph, *graph.bodies):
-            optimise_for_gpu(part, job.opt_level, gpu.libraries)
-        builder.add_entry(spec, graph, placement)
-    if compiler:
-        program = compile_kernels(builder.program(), builder.bodies, gpu, compiler, report)
-    else:
-        from tvmpack.compiler.opencl import schedule_kernels
 
-        program = schedule_kernels(builder.program(), builder.bodies, report)
-    return builder.with_regions(program)
+    def schedule(
+        program: Program, bodies: Sequence[Any], _: object, choices: Sequence[Sequence[Choices]]
+    ) -> tuple[Program, list[Any]]:
+        if compiler:
+            return compile_kernels(program, bodies, choices[0], gpu, compiler, report), []
+        return schedule_kernels(program, bodies, choices[0], report), []
+
+    return schedule
 
 
 def check_job(job: Job, report: Report) -> list[Region]:
@@ -101,8 +126,6 @@ def check_job(job: Job, report: Report) -> list[Region]:
 
         find_compiler(job.gpu)
     elif not job.gpu:
-        from tvmpack.compiler.levels import cpu_levels
-
         cpu_levels(job.target)
     return [
         step.function.region

@@ -55,6 +55,7 @@ def manifest_text(
         "built_from": provenance.describe(job, program),
         "kernels": len(program.kernels),
         "weights": len(program.weights),
+        "tuning": program.tuning and asdict(program.tuning),
         "tools": {
             "tvmpack": _version("tvmpack"),
             "tvm": _version("apache-tvm"),

@@ -113,7 +113,7 @@ def _with_variables(document: Document, only: Sequence[str]) -> Any:
     if not isinstance(document.data, dict):
         return document.data
     data = dict(document.data)
-    for section in ("name", "out", "library", "functions", "files"):
+    for section in ("name", "out", "library", "functions", "files", "tuning"):
         if section in data:
             data[section] = expand(document, (section,), data[section])
     if isinstance(data.get("targets"), dict):
@@ -189,6 +189,7 @@ class _Resolver:
             for entry in self._entries(settings.precision)
         )
         files = self._files(name, target_name, entries, target.triple.system, static)
+        tuning = settings.tuning or self.recipe.tuning
         return Job(
             name=name,
             target_name=target_name,
@@ -202,6 +203,7 @@ class _Resolver:
             static=static,
             gpu=gpu,
             offloads=offloads,
+            tuning=located(self.folder, tuning) if tuning else None,
         )
 
     def _target(

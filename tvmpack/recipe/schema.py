@@ -136,9 +136,6 @@ Status = Annotated[
     _json("boolean", "string", "integer"),
 ]
 
-# Keys that are kept for features which this release does not have.
-_RESERVED = {"tuning"}
-
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -157,8 +154,6 @@ class Section(BaseModel):
         for key in data:
             if key not in cls.model_fields and not key.startswith("x-"):
                 remedy = suggest(key, cls.model_fields, "keys")
-                if key in _RESERVED:
-                    remedy = "This release of tvmpack does not have that feature."
                 raise PydanticCustomError("unknown_key", "", {"key": key, "remedy": remedy})
         return {k: v for k, v in data.items() if v is not None and not k.startswith("x-")}
 
@@ -208,6 +203,8 @@ class Target(Section):
     precision: Precision = Field(
         default="exact", description="The least precision that is allowed."
     )
+
+    tuning: str | None = Field(default=None, min_length=1, description="By default the recipe's.")
 
 
 class Toolchain(Section):
@@ -316,6 +313,9 @@ class Recipe(Section):
     toolchains: dict[str, Toolchain] = {}
     offloads: dict[str, Offload] = Field(default={}, description="Vendors' libraries to call.")
     files: Files = Field(default=Files(), description="Other names for a bundle's parts.")
+    tuning: str | None = Field(
+        default=None, min_length=1, description='The file of records that "tvmpack tune" writes.'
+    )
 
 
 S = TypeVar("S", bound=Section)

@@ -5,7 +5,7 @@ TVM's own C generator prints vector types that neither accepts, and drops parall
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from tvmpack import dims
 from tvmpack.compiler.c_printer.printer import Printer
 from tvmpack.compiler.c_printer.spelling import Text, Unprintable, stored_type
 from tvmpack.compiler.c_printer.vectors import Value
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.schedules.code import dtype_of
@@ -36,31 +37,46 @@ class _Printed:
 
 
 def print_kernels(
-    program: Program, bodies: Sequence[Any], levels: Sequence[Level], report: Callable[[str], None]
+    program: Program,
+    bodies: Sequence[Any],
+    levels: Sequence[Level],
+    choices: Sequence[Sequence[Choices]],
+    report: Callable[[str], None],
 ) -> tuple[Program, list[list[str]]]:
     """The program with its calls completed, and for each level the kernels' bodies.
 
     A body has `tensors`, `sizes`, `scratch`, `status`, `part` and `parts`.
     """
     report(f"writing {len(bodies) * len(levels)} kernels")
-    printed = {
-        machine: [_print(*pair, machine) for pair in zip(program.kernels, bodies, strict=True)]
-        for machine in dict.fromkeys(level.machine for level in levels)
-    }
+    known: dict[Hashable, tuple[_Printed, Choices]] = {}
+
+    def once(number: int, machine: Machine, own: Choices) -> _Printed:
+        key = number, machine, tuple(own.wanted.items())
+        if key not in known:
+            known[key] = _print(program.kernels[number], bodies[number], machine, own), own
+        own.offers = known[key][1].offers
+        return known[key][0]
+
+    printed = [
+        [once(number, level.machine, own) for number, own in enumerate(each)]
+        for level, each in zip(levels, choices, strict=True)
+    ]
 
     def completed(call: Call) -> Call:
-        for kernels in printed.values():
+        for kernels in printed:
             call = kernels[call.kernel].at_call(call)
         return call
 
     entries = (replace(e, calls=tuple(map(completed, e.calls))) for e in program.entries)
-    texts = [["\n".join(kernel.lines) for kernel in printed[level.machine]] for level in levels]
+    texts = [["\n".join(kernel.lines) for kernel in kernels] for kernels in printed]
     return replace(program, entries=tuple(entries)), texts
 
 
-def _print(kernel: Kernel, body: Any, machine: Machine) -> _Printed:
+def _print(kernel: Kernel, body: Any, machine: Machine, choices: Choices) -> _Printed:
     try:
-        return (_print_foreign if kernel.foreign else _print_own)(kernel, body, machine)
+        if kernel.foreign:
+            return _print_foreign(kernel, body, machine)
+        return _print_own(kernel, body, machine, choices)
     except Unprintable as reason:
         raise CompileError(
             f'the TIR function "{kernel.name}" cannot be exported as C: it has {reason}',
@@ -81,8 +97,8 @@ def _printer(kernel: Kernel, tensors: Sequence[Any], sizes: Sequence[Any], lanes
     return printer
 
 
-def _print_own(kernel: Kernel, body: KernelBody, machine: Machine) -> _Printed:
-    function, scratch_bytes = schedule(body, machine)
+def _print_own(kernel: Kernel, body: KernelBody, machine: Machine, choices: Choices) -> _Printed:
+    function, scratch_bytes = schedule(body, machine, choices)
     *arguments, scratch, status, part, parts = function.params
     count, result = len(kernel.dtypes), kernel.dtypes[-1]
     lanes = machine.lanes(result) * machine.register_group

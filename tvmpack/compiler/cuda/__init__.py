@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.cuda.compilers import Compiler
 from tvmpack.compiler.launches import device_function, schedule_all, with_launches
 from tvmpack.compiler.schedules import gpu
@@ -32,6 +33,7 @@ class _Unit(NamedTuple):
 def compile_kernels(
     program: Program,
     bodies: Sequence[Any],
+    choices: Sequence[Choices],
     target: GpuTarget,
     compiler: Compiler,
     report: Callable[[str], None],
@@ -40,7 +42,7 @@ def compile_kernels(
     report(f"scheduling {len(bodies)} kernels")
     machine = gpu_for(target.architectures)
     machine = replace(machine, has_hopper=machine.has_hopper and compiler.version >= (12, 1))
-    variants = schedule_all(program, bodies, [machine])
+    variants = schedule_all(program, bodies, choices, [machine])
     everywhere = [variant for own in variants for variant in own if not variant.grid.views]
     on_hopper = [variant for own in variants for variant in own if variant.grid.views]
     groups = [*(_in_groups(everywhere) or [[]]), *_in_groups(on_hopper)]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices, scaled
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Value
@@ -43,22 +44,36 @@ class Blocking:
     group_strips: int
 
 
-def choose_blocking(machine: Machine, product: Contraction) -> Blocking:
+def choose_blocking(machine: Machine, product: Contraction, choices: Choices) -> Blocking:
     rows, columns = ir.extent_of(product.rows), product.column.extent
     dtype = product.reduction.dtype
-    tile = tiles.choose_tile(machine, dtype, rows, columns, dot_for(machine, product))
+    shapes = tiles.fitting_tiles(machine, dtype, rows, columns, dot_for(machine, product))
+    tile = choices.pick("tile", shapes[0], shapes)
     depth = max(dims.estimate(ir.extent_of(product.depth)), 1)
     cache = machine.l2_bytes // itemsize(dtype)
 
     # Blocks of the depth keep a strip cached, and make a long sum a sum of sums.
     outer = tiles.depth_loops(product)[0][0]
     steps = min(int(STRIP_SHARE * cache) // tile.width, MAX_DEPTH_BLOCK)
-    longest = max(steps * max(dims.estimate(outer), 1) // depth, 1)
-    depth_block = None if dims.at_most(outer, longest) else _evenly(outer, longest)
+
+    def depth_block_for(steps: int) -> int | None:
+        longest = max(steps * max(dims.estimate(outer), 1) // depth, 1)
+        return None if dims.at_most(outer, longest) else _evenly(outer, longest)
+
+    others = map(depth_block_for, scaled(min(steps, depth), MAX_DEPTH_BLOCK, least=32))
+    depth_block = choices.pick("depth_block", depth_block_for(steps), others)
 
     block = min(max(int(ROWS_SHARE * cache) // (depth * tile.rows), 1), MAX_BLOCK_TILES)
+    most = min(max(math.ceil(dims.interval(rows)[1] / tile.rows), 1), 2 * MAX_BLOCK_TILES)
+    sizes = [size for size in scaled(min(block, most), most) if size != min(block, most)]
+    block = choices.pick("block", block, sizes)
+
+    strips = dims.ceildiv(columns, tile.width)
     group = max(int(GROUP_SHARE * cache) // (depth * tile.width), 1)
-    return Blocking(tile, depth_block, block, _evenly(dims.ceildiv(columns, tile.width), group))
+    group = _evenly(strips, group)
+    sizes = scaled(group, 4 * group)
+    group = choices.pick("group", group, (_evenly(strips, size) for size in sizes))
+    return Blocking(tile, depth_block, block, group)
 
 
 def _evenly(length: Dim, longest: int) -> int:
@@ -69,7 +84,7 @@ def _evenly(length: Dim, longest: int) -> int:
 class MatmulSchedule:
     def __init__(self, frame: Frame, product: Contraction) -> None:
         self.frame, self.code, self.product = frame, frame.code, product
-        self.blocking = blocking = choose_blocking(frame.machine, product)
+        self.blocking = blocking = choose_blocking(frame.machine, product, frame.choices)
         self.tile = tile = blocking.tile
         self.dot = dot_for(frame.machine, product)
         self.depth = ir.extent_of(product.depth)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -39,7 +39,13 @@ class Tile:
 def choose_tile(
     machine: Machine, dtype: str, rows: Dim, columns: Dim, dot: Dot | None = None
 ) -> Tile:
-    """The shape that fits the registers and wastes the fewest cycles on this product."""
+    return fitting_tiles(machine, dtype, rows, columns, dot)[0]
+
+
+def fitting_tiles(
+    machine: Machine, dtype: str, rows: Dim, columns: Dim, dot: Dot | None = None
+) -> list[Tile]:
+    """Shapes that fit the registers, from the one that wastes the fewest cycles on this product."""
     group = machine.register_group
     lanes = machine.lanes(dtype) * group
     row_count, vector_count = max(dims.estimate(rows), 1), math.ceil(dims.estimate(columns) / lanes)
@@ -65,7 +71,10 @@ def choose_tile(
         aligned = width % PANEL == 0 or PANEL % width == 0 or dims.at_most(columns, width)
         if height >= 1 and aligned:
             candidates.append(Tile(height, vectors, lanes))
-    return min(candidates, key=cycles)
+    best = min(candidates, key=cycles)
+    lower = [replace(t, rows=t.rows - less) for less in (1, 2) for t in candidates if t.rows > less]
+    others = (t for t in candidates + lower if t != best and cycles(t) <= 1.5 * cycles(best))
+    return [best, *sorted((t for t in others if t.vectors <= vector_count), key=cycles)]
 
 
 class RowSplit:

@@ -81,8 +81,8 @@ def _hashed(value: Any) -> str:
 def _digest(spec: EntrySpec) -> str:
     if not isinstance(spec.source, OnnxSource | HubSource):
         return file_digest(spec.source.path)
-    from tvmpack.layers.onnx_identity import model_digest
     from tvmpack.model_files import onnx_file
+    from tvmpack.model_files.onnx_identity import model_digest
 
     where = spec.places.get("source", "")
     return model_digest(onnx_file.read(onnx_file.locate(spec.source, where), where))

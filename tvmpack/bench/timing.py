@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvmpack.errors import ArgumentError
-from tvmpack.layers.record import call_nodes
 from tvmpack.loader import samples
 from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays
+from tvmpack.plan_file import call_nodes
 
 # The size of an open dimension that the user does not give.
 DEFAULT_SIZE = 64

@@ -17,7 +17,7 @@ def toolchains(
     debug: Debug = False,
 ) -> None:
     """List the toolchain presets, and say which work on this machine."""
-    from tvmpack.toolchain.survey import survey
+    from tvmpack.recipe.survey import survey
 
     findings = survey(names or ())
     if as_json:

@@ -10,8 +10,9 @@ from typing import Any
 from tvmpack import dims
 from tvmpack.dims import Dim
 from tvmpack.emit import c_text
-from tvmpack.layers import RECORD_VERSION
 from tvmpack.program import Entry, Layer, Tensor
+
+RECORD_VERSION = 1
 
 
 def record(entry: Entry) -> dict[str, Any]:

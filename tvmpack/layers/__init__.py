@@ -4,6 +4,3 @@ A layer is the part of the model that computes one of its tensors from those tha
 before. `record` reads the manifest's list of them, `recording` takes a run's tensors and keeps them
 in a folder, `replay` has the reference compute each layer again, and `check` judges the results.
 """
-
-# Of an entry's "layers" in the manifest.
-RECORD_VERSION = 1

@@ -11,10 +11,10 @@ import onnx
 from onnx import helper
 
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
-from tvmpack.layers.onnx_identity import model_digest, node_name
 from tvmpack.layers.replay import Array, Tensors
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
+from tvmpack.model_files.onnx_identity import model_digest, node_name
 from tvmpack.verify import onnx_halves, onnx_quantised
 from tvmpack.verify.estimate import Estimate
 from tvmpack.verify.references import run_onnx

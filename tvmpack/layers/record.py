@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tvmpack.bundle import Bundle
 from tvmpack.dtypes import DTYPES
+from tvmpack.emit.layer_record import RECORD_VERSION
 from tvmpack.errors import BundleError
-from tvmpack.layers import RECORD_VERSION
+from tvmpack.plan_file import call_nodes
 
 BUILD_AGAIN = 'Run "tvmpack build".'
 
@@ -53,17 +53,6 @@ def read_record(bundle: Bundle, entry: str) -> Record:
     except (LookupError, TypeError, ValueError):
         message = f'the manifest of {bundle.path} has damaged "layers"'
         raise BundleError(message, remedy="Copy or build the bundle again.") from None
-
-
-def call_nodes(bundle: Bundle, entry: str) -> list[list[str]]:
-    """The model's nodes that each call computes; none if the bundle has lost its plan."""
-    from tvmpack.report.plan import read_plan
-
-    count = len(bundle.manifest["entries"][entry]["calls"])
-    with suppress(BundleError, KeyError):
-        if len(calls := read_plan(bundle).entries[entry].calls) == count:
-            return [list(call.nodes) for call in calls]
-    return [[] for _ in range(count)]
 
 
 def _layer(item: Any, index: int, call_count: int) -> Layer:

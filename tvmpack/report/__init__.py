@@ -1,7 +1,6 @@
 """`inspect --html`: one page, with its style, script and data inside.
 
-`plan` reads what the bundle records, `entry_view` and `layout` turn it into what is drawn, and
-page.js draws that.
+`entry_view` and `layout` turn the bundle's plan into what is drawn, and page.js draws that.
 """
 
 from __future__ import annotations
@@ -23,9 +22,9 @@ from tvmpack.bundle import Bundle
 from tvmpack.errors import BundleError, InputError, suggest
 from tvmpack.job import Job
 from tvmpack.loader.samples import usual_sizes
+from tvmpack.plan_file import Kernel, Plan, Source, read_plan
 from tvmpack.report import layout
 from tvmpack.report.entry_view import EntryView
-from tvmpack.report.plan import Kernel, Plan, Source, read_plan
 
 _FOLDER = Path(__file__).parent
 _DEVICES = {"llvm": "the CPU", "cuda": "the GPU", "opencl": "OpenCL"}

@@ -11,8 +11,8 @@ from typing import Any
 from tvmpack.bench.bench_file import Recorded
 from tvmpack.dtypes import itemsize
 from tvmpack.errors import InputError
+from tvmpack.plan_file import Entry
 from tvmpack.report import layout, sizes
-from tvmpack.report.plan import Entry
 
 View = dict[str, Any]
 

@@ -13,8 +13,8 @@ import tvm
 from tvm import tirx
 
 from tvmpack import dims
-from tvmpack.compiler.c_printer.printer import Printer
 from tvmpack.compiler.c_printer.spelling import Text, Unprintable, stored_type
+from tvmpack.compiler.c_printer.statements import Printer
 from tvmpack.compiler.c_printer.vectors import Value
 from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir.kernel import KernelBody

@@ -26,9 +26,9 @@ from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported
 from tvmpack.dtypes import is_half
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
-from tvmpack.layers.onnx_identity import model_digest, node_name
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
+from tvmpack.model_files.onnx_identity import model_digest, node_name
 
 # A later opset may change an operator's meaning, so it is refused until the converters are checked.
 OPSETS = range(7, 30)

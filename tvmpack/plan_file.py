@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -74,6 +75,15 @@ def read_plan(bundle: Bundle) -> Plan:
         return Plan.model_validate(content)
     except (LookupError, TypeError, ValueError):
         raise BundleError(f"{bundle.path / MANIFEST} is damaged", remedy=_REBUILD) from None
+
+
+def call_nodes(bundle: Bundle, entry: str) -> list[list[str]]:
+    """The model's nodes that each call computes; none if the bundle has lost its plan."""
+    count = len(bundle.manifest["entries"][entry]["calls"])
+    with suppress(BundleError, KeyError):
+        if len(calls := read_plan(bundle).entries[entry].calls) == count:
+            return [list(call.nodes) for call in calls]
+    return [[] for _ in range(count)]
 
 
 def _read(bundle: Bundle, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Print a TIR function whose buffers are flat as the body of a C function."""
+"""TIR's expressions as C. What one needs computed first is added to the function's body."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tvmpack.compiler.c_printer import spelling
 from tvmpack.compiler.c_printer.body import Body
 from tvmpack.compiler.c_printer.spelling import SUM, Text, Unprintable, call, type_name
 from tvmpack.compiler.c_printer.vectors import Value, Vectors
-from tvmpack.compiler.schedules.code import CELL, FLAG, dtype_of, lanes_of
+from tvmpack.compiler.schedules.code import FLAG, dtype_of, lanes_of
 from tvmpack.compiler.schedules.cpu import neon
 from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 from tvmpack.emit import c_text
@@ -29,7 +29,6 @@ _LIBM = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp2 fabs floor fma "
     "fmod hypot ldexp log log10 log1p log2 nearbyint nextafter pow sin sinh sqrt tan tanh trunc"
 )
-_MOST_STACK_BYTES = 16 << 10
 
 
 class Array(NamedTuple):
@@ -40,134 +39,20 @@ class Array(NamedTuple):
     lanes: int = 1
 
 
-class Printer:
+class Expressions:
     def __init__(self, register_lanes: int) -> None:
         self.body = Body()
         self.ops = Vectors(self.body, register_lanes)
         self.variables: dict[Any, Value] = {}
         self.pointers: dict[Any, str] = {}  # by TIR's variable or buffer
-        self.shared_loop: Any = None  # the loop whose turns are divided among the parts
         self._cells: dict[Any, Value | None] = {}
-
-    def statement(self, node: Any) -> None:
-        body = self.body
-        match type(node).__name__:
-            case "SeqStmt":
-                for inner in node.seq:
-                    self.statement(inner)
-            case "BufferStore":
-                self._store(node)
-            case "For":
-                self._loop(node)
-            case "IfThenElse":
-                with body.block(f"if ({self.value(node.condition).scalar})"):
-                    self.statement(node.then_case)
-                if node.else_case is not None:
-                    with body.otherwise():
-                        self.statement(node.else_case)
-            case "While":
-                with body.block("for (;;)"):
-                    self._unless(node.condition, "break;")
-                    self.statement(node.body)
-            case "Break" | "Continue":
-                body.line(f"{type(node).__name__.lower()};")
-            case "AssertStmt":
-                self._unless(node.condition, "*status = TP_ASSERTION_FAULT;", "return;")
-            case "Bind":
-                self.bind(node.var, node.value)
-            case "AllocBuffer":
-                self._allocate(node.buffer)
-            case "DeclBuffer":
-                self._declare(node.buffer, node.data)
-            case "AttrStmt" if node.attr_key not in ("thread_extent", "virtual_thread"):
-                self.statement(node.body)
-            case "Evaluate":
-                self._evaluate(node.value)
-            case other:
-                raise Unprintable(f"a statement of the kind {other}")
-
-    def _unless(self, condition: Any, *lines: str) -> None:
-        with self.body.block(f"if ({self.ops.inverted(self.value(condition)).scalar})"):
-            for line in lines:
-                self.body.line(line)
 
     def bind(self, variable: Any, node: Any) -> None:
         value = self.value(node)
-        self.variables[variable] = self.ops.assign(self.ops.variable(*_type(node)), value)
-
-    def _loop(self, node: Any) -> None:
-        dtype, name = dtype_of(node.loop_var), self.body.fresh("i")
-        start, count = self.value(node.min), self.ops.named(self.value(node.extent))
-        if node is self.shared_loop or node.same_as(self.shared_loop):
-            whole = spelling.cast("int64_t", count.scalar)
-            skipped = Value(dtype, 1, [Text(f"{whole} * part / parts", SUM)])
-            start = self.ops.arithmetic(start, "+", skipped)
-            count = Value(dtype, 1, [Text(f"{whole} * (part + 1) / parts - {skipped.scalar}", SUM)])
-        stop = count if start.scalar == "0" else self.ops.arithmetic(start, "+", count)
-        step = f"{name}++" if node.step is None else f"{name} += {self.value(node.step).scalar}"
-        self.variables[node.loop_var] = Value(dtype, 1, [Text(name)])
-        limits = f"{name} = {start.scalar}; {name} < {self.ops.named(stop).scalar}"
-        with self.body.block(f"for ({type_name(dtype, 1)} {limits}; {step})"):
-            self.statement(node.body)
-
-    def _evaluate(self, node: Any) -> None:
-        if isinstance(node, tirx.IntImm):
-            return
-        name, args = _callee(node)
-        if name == "prefetch":
-            flags = (int(flag) for flag in args[1:3])
-            self.body.line(f"{call('__builtin_prefetch', self._address(args[0]), *flags)};")
-        elif name != "assume":
-            raise Unprintable(f"a call of {name}")
-
-    def _allocate(self, buffer: Any) -> None:
-        if buffer.name in (CELL, FLAG) and buffer.ty.layout is None:
-            self._cells[buffer] = None
-            return
-        name = self.pointers[buffer] = self.body.fresh("buffer")
-        _, dtype, lanes = self._array(buffer)
-        c_type, (size,) = spelling.stored_type(dtype), buffer.shape
-        if (
-            isinstance(size, tirx.IntImm)
-            and size.value * lanes * itemsize(dtype) <= _MOST_STACK_BYTES
-        ):
-            self.body.line(f"UNUSED {c_type} {name}[{max(size.value * lanes, 1)}];")
-            return
-        count = self.value(size).scalar.within(spelling.PRODUCT)
-        self.body.line(f"OWNED {c_type} *{name} = malloc(sizeof *{name} * {lanes} * {count} + 1);")
-        with self.body.block(f"if (!{name})"):
-            self.body.line("*status = TP_MEMORY_FAULT;")
-            self.body.line("return;")
-
-    def _declare(self, buffer: Any, data: Any) -> None:
-        address, c_type = self._address(data), spelling.stored_type(_buffer_type(buffer)[0])
-        owner = data if isinstance(data, tirx.Var) else data.args[0]
-        if address.isidentifier() and self._element_type(owner) == str(buffer.dtype):
-            self.pointers[buffer] = address
-            return
-        stem = "scratch" if address.startswith("scratch") else "view"
-        name = self.pointers[buffer] = self.body.declare(f"{c_type} *", self.body.fresh(stem))
-        self.body.assign(name, spelling.cast(f"{c_type} *", address))
-
-    @staticmethod
-    def _element_type(pointer: Any) -> str:
-        return str(getattr(pointer.ty, "element_type", pointer.ty).dtype)
-
-    def _address(self, node: Any) -> Text:
-        if isinstance(node, tirx.Var):
-            return Text(self.pointers[node])
-        name, args = _callee(node)
-        if name == "buffer_data":
-            return self._address(args[0])
-        if name == "address_of":
-            array, (index,) = self._array(args[0].source), args[0].indices
-            return _offset(array.name, self._scaled(array, self.value(index).scalar))
-        if name == "handle_add_byte_offset" and self._element_type(args[0]) == "uint8":
-            return spelling.binary(self._address(args[0]), "+", self.value(args[1]).scalar)
-        raise Unprintable(f"a call of {name}")
+        self.variables[variable] = self.ops.assign(self.ops.variable(*type_of(node)), value)
 
     def _array(self, buffer: Any) -> Array:
-        return Array(self.pointers[buffer], *_buffer_type(buffer))
+        return Array(self.pointers[buffer], *buffer_type(buffer))
 
     @staticmethod
     def _scaled(array: Array, index: Text) -> Text:
@@ -188,7 +73,7 @@ class Printer:
         return [_plus(self._scaled(array, first.scalar), i) for i in range(lanes)], True
 
     def _cell(self, buffer: Any) -> Value:
-        dtype, lanes = _buffer_type(buffer)
+        dtype, lanes = buffer_type(buffer)
         cell = self._cells[buffer] or self.ops.variable(
             "bool" if buffer.name == FLAG else dtype, lanes
         )
@@ -203,34 +88,12 @@ class Printer:
         dtype, pieces = "uint8" if array.dtype == "bool" else array.dtype, []
         for span in self.ops.spans(lanes):
             if is_run and len(span) > 1 and len(span).bit_count() == 1:
-                start = _offset(array.name, places[span.start])
+                start = element_address(array.name, places[span.start])
                 pieces.append(call("LOAD", type_name(dtype, len(span)), start))
             else:
                 elements = [Text(f"{array.name}[{places[lane]}]") for lane in span]
                 pieces += self.ops.joined(dtype, elements).pieces
         return self.ops.cast(Value(dtype, lanes, pieces), array.dtype)
-
-    def _store(self, node: Any) -> None:
-        if node.buffer in self._cells:
-            # A flag's value is wrapped in a choice between the bytes 1 and 0.
-            value = self.value(node.value.condition if node.buffer.name == FLAG else node.value)
-            self.ops.assign(self._cell(node.buffer), value)
-            return
-        array, value = self._array(node.buffer), self.value(node.value)
-        value = self.ops.cast(value, "uint8") if value.dtype == "bool" else value
-        places, is_run = self._places(array, node.indices, value.lanes)
-        spans = self.ops.spans(value.lanes)
-        # All is read before anything is written.
-        value = self.ops.named(value) if len(spans) > 1 else value
-        for piece, span in zip(value.pieces, spans, strict=True):
-            if is_run and len(span) > 1 and len(span).bit_count() == 1:
-                start = _offset(array.name, places[span.start])
-                self.body.line(f"{call('STORE', type_name(value.dtype, len(span)), start, piece)};")
-                continue
-            own = Value(value.dtype, len(span), [piece])
-            elements = self.ops.elements(own) if len(span) > 1 else [piece]
-            for lane, element in zip(span, elements, strict=True):
-                self.body.line(f"{array.name}[{places[lane]}] = {element};")
 
     def value(self, node: Any) -> Value:
         ops, kind = self.ops, type(node).__name__
@@ -256,7 +119,7 @@ class Printer:
             case "Broadcast":
                 return ops.broadcast(self.value(node.value), lanes_of(node))
             case "Ramp":
-                dtype, lanes = _type(node)
+                dtype, lanes = type_of(node)
                 steps = ops.joined(dtype, [spelling.literal(i, dtype) for i in range(lanes)])
                 base, stride = (
                     ops.broadcast(self.value(x), lanes) for x in (node.base, node.stride)
@@ -289,7 +152,7 @@ class Printer:
 
     def _index_idiom(self, node: Any) -> Value | None:
         """The differences and quotients of `Code.index`, as a person would write them."""
-        if _type(node) != ("int64", 1):
+        if type_of(node) != ("int64", 1):
             return None
         match node:
             case (
@@ -326,7 +189,7 @@ class Printer:
         return self.ops.select(self.ops.compare(a, "<" if kind == "Min" else ">", b), a, b)
 
     def _call(self, node: Any) -> Value:
-        ops, (name, args), (dtype, lanes) = self.ops, _callee(node), _type(node)
+        ops, (name, args), (dtype, lanes) = self.ops, callee(node), type_of(node)
         if name == "if_then_else":
             # Only the side that is taken may be evaluated.
             result = ops.variable(dtype, lanes)
@@ -390,16 +253,16 @@ class Printer:
         return ops.function(name + "f" * (name in known and x.dtype == "float32"), x.dtype, *values)
 
 
-def _type(node: Any) -> tuple[str, int]:
+def type_of(node: Any) -> tuple[str, int]:
     return dtype_of(node), lanes_of(node)
 
 
-def _buffer_type(buffer: Any) -> tuple[str, int]:
+def buffer_type(buffer: Any) -> tuple[str, int]:
     dtype, _, lanes = str(buffer.dtype).partition("x")
     return dtype, int(lanes or 1)
 
 
-def _callee(node: Any) -> tuple[str, list[Any]]:
+def callee(node: Any) -> tuple[str, list[Any]]:
     """What a call calls, without its namespace, and its arguments."""
     name = getattr(getattr(node, "op", None), "name", type(node).__name__).rpartition(".")[2]
     args = list(getattr(node, "args", []))
@@ -429,5 +292,5 @@ def _plus(index: Text, more: int) -> Text:
     return spelling.binary(index, "+", Text(str(more)))
 
 
-def _offset(pointer: str, index: Text) -> Text:
+def element_address(pointer: str, index: Text) -> Text:
     return Text(pointer if index == "0" else f"&{pointer}[{index}]", spelling.UNARY)

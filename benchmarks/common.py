@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import yaml
 
 import tvmpack
+from tvmpack import telemetry
 
 ROUNDS = 9
 SECONDS_PER_TURN = 0.4
@@ -30,6 +30,7 @@ def build(folder: Path, name: str, function: dict[str, Any]) -> Path:
 
 
 def session(model: Path, threads: int) -> Any:
+    onnxruntime = telemetry.onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

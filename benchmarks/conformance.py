@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import yaml
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -16,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import node_cases
 import support
 from node_cases import Case, Outcome
+from support import onnxruntime
 
 
 def through_onnx_runtime(case: Case) -> Outcome:

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import yaml
 
 import tvmpack
+from tvmpack import telemetry
 
+onnxruntime = telemetry.onnxruntime()
 ROOT = Path(__file__).parent.parent
 
 

@@ -27,6 +27,15 @@ class Tensor(BaseModel):
     slot: int | None
 
 
+class Cost(BaseModel):
+    """The counts are rules of `shape_rules`."""
+
+    operations: Any
+    arithmetic: str
+    weight_bytes: Any
+    other_bytes: Any
+
+
 class Call(BaseModel):
     kernel: str
     nodes: list[str]
@@ -34,6 +43,7 @@ class Call(BaseModel):
     writes: list[int]
     scratch: str = "0"
     within: list[str] = []
+    cost: Cost | None = None
 
 
 class Entry(BaseModel):

@@ -120,6 +120,16 @@ class VendorCall:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """The least that a call must do. A multiply-add is two operations."""
+
+    operations: Dim
+    arithmetic: str  # a product's type of float, "integer", or "elementwise" without a product
+    weight_bytes: Dim
+    other_bytes: Dim
+
+
+@dataclass(frozen=True)
 class Call:
     kernel: int
     name: str
@@ -131,6 +141,7 @@ class Call:
     launches: tuple[Launch, ...] = ()  # on a GPU, the first that may be used is
     vendor: VendorCall | None = None
     host_workspace: Dim = 0  # in bytes, for a region on a GPU's host
+    cost: Cost | None = None
 
 
 @dataclass(frozen=True)

@@ -13,21 +13,27 @@ from tvmpack.program import Entry
 _EXTREMES: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max}
 
 
-def describe(entry: Entry) -> dict[str, Any]:
-    def rule(d: Dim) -> Any:
-        """A number, or an operation's name and its operands."""
-        if isinstance(d, int):
-            return d
-        return ["sum", *(["product", c, *map(atom_rule, m)] for m, c in dims.terms(d).items())]
+def rule_for(entry: Entry, d: Dim) -> Any:
+    """A number, or an operation's name and its operands."""
+    if isinstance(d, int):
+        return d
+    atom_rule = partial(_atom_rule, entry)
+    return ["sum", *(["product", c, *map(atom_rule, m)] for m, c in dims.terms(d).items())]
 
-    def atom_rule(atom: Atom) -> Any:
-        if isinstance(atom, Measured):
-            return ["measured", entry.measured.index(atom)]
-        if isinstance(atom, Symbol):
-            position, axis, scale, shift = entry.symbol_sources[entry.symbols.index(atom)]
-            size = ["size", position, axis]
-            return size if (scale, shift) == (1, 0) else ["floordiv", ["sum", size, -shift], scale]
-        return [atom.kind if isinstance(atom, Extreme) else "floordiv", *map(rule, atom.operands)]
+
+def _atom_rule(entry: Entry, atom: Atom) -> Any:
+    if isinstance(atom, Measured):
+        return ["measured", entry.measured.index(atom)]
+    if isinstance(atom, Symbol):
+        position, axis, scale, shift = entry.symbol_sources[entry.symbols.index(atom)]
+        size = ["size", position, axis]
+        return size if (scale, shift) == (1, 0) else ["floordiv", ["sum", size, -shift], scale]
+    operands = (rule_for(entry, operand) for operand in atom.operands)
+    return [atom.kind if isinstance(atom, Extreme) else "floordiv", *operands]
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    rule, atom_rule = partial(rule_for, entry), partial(_atom_rule, entry)
 
     def is_known(d: Dim) -> bool:
         return dims.leaves(d).issubset(entry.symbols)

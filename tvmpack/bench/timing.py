@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tvmpack.bench.limits import Limits
 from tvmpack.errors import ArgumentError
 from tvmpack.loader import samples
 from tvmpack.loader.library import Library
@@ -25,6 +26,11 @@ class KernelTime:
     calls: int
     total_ms: float
     nodes: list[str]  # the model's, of all its calls
+    # `roofline` adds these, where the compiler knows what the kernel does.
+    operations: float | None = None
+    bytes: float | None = None
+    bound: str | None = None  # "compute" or "bandwidth"
+    share_of_limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Measurement:
     call_ms: list[float | None] | None  # None for a call that never ran
     runner: list[str]
     emulated: bool
+    call_runs: list[float] | None = None  # how often each call ran in one run
+    limits: Limits | None = None
 
 
 def cases(
@@ -88,7 +96,7 @@ def measure(
             times = min(times, again, key=statistics.median)
     bundle = library.bundle
     libraries = [bundle.path / bundle.manifest["library"], *bundle.vendor_libraries]
-    call_ms = _time_calls(library, entry, inputs, seconds) if profile else None
+    call_ms, call_runs = _time_calls(library, entry, inputs, seconds) if profile else (None, None)
     return Measurement(
         entry=entry,
         inputs={name: list(array.shape) for name, array in inputs.items()},
@@ -104,6 +112,7 @@ def measure(
         call_ms=call_ms,
         runner=list(library.runner),
         emulated=library.emulator is not None,
+        call_runs=call_runs,
     )
 
 
@@ -111,13 +120,15 @@ def _calls(library: Library, entry: str) -> list[str]:
     return list(library.bundle.manifest["entries"][entry]["calls"])
 
 
-def _time_calls(library: Library, entry: str, inputs: Arrays, seconds: float) -> list[float | None]:
+def _time_calls(
+    library: Library, entry: str, inputs: Arrays, seconds: float
+) -> tuple[list[float | None], list[float]]:
     """Within one run. A call in a loop runs many times, and one in a branch perhaps never."""
     traced = library[entry].time(inputs, seconds, kernels=True)
-    return [
-        statistics.median(each) * len(each) / len(traced.runs) * 1e3 if each else None
-        for each in map(traced.calls.get, range(len(_calls(library, entry))))
-    ]
+    times = [traced.calls.get(call, []) for call in range(len(_calls(library, entry)))]
+    runs = [len(each) / len(traced.runs) for each in times]
+    pairs = zip(times, runs, strict=True)
+    return [statistics.median(each) * n * 1e3 if each else None for each, n in pairs], runs
 
 
 def _by_kernel(library: Library, entry: str, call_ms: list[float | None]) -> list[KernelTime]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from tvmpack.cli import budget_report, output
+from tvmpack.cli import bench_report, budget_report, output
 from tvmpack.cli.bundle_options import Dims, MaxSize, bundles_job, named_sizes
 from tvmpack.cli.options import (
     BundleFolder,
@@ -24,11 +24,13 @@ from tvmpack.cli.options import (
     Threads,
     runner_words,
 )
-from tvmpack.errors import InputError
+from tvmpack.errors import InputError, TvmpackError
 
 if TYPE_CHECKING:
     from tvmpack.bench.budgets import Budget
     from tvmpack.bench.timing import Measurement
+    from tvmpack.job import Job
+    from tvmpack.loader.library import Library
 
 _SLOWDOWN, _GROWTH = "10%", "2%"
 
@@ -40,7 +42,17 @@ def bench(
     dim: Dims = None,
     threads: Threads = None,
     seconds: Annotated[float, Option("--seconds", min=0, help="For each entry.")] = 1.0,
-    profile: Annotated[bool, Option("--profile", help="Time each kernel too.")] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Time each kernel too, beside the machine's limits.")
+    ] = False,
+    against: Annotated[
+        str | None,
+        Option("--against", metavar="PEERS", help="Any of onnxruntime,openvino,torch."),
+    ] = None,
+    model: Annotated[
+        list[Path] | None,
+        Option("--model", help="The peers' .onnx or .pt2 file. Default: that of --recipe."),
+    ] = None,
     baseline: Annotated[
         Path | None, Option("--baseline", help="Fail if worse than this output of --json.")
     ] = None,
@@ -73,6 +85,7 @@ def bench(
         if inputs and dim:
             raise InputError("--dim sizes made-up inputs, so it cannot go with --inputs")
         sizes, budget = named_sizes(dim), _budget(baseline, slowdown, growth, max_ms)
+        peers, raced = _peers(against, model or [], recipe), None
         given = None if inputs is None else samples.read_arrays(inputs)
         job = bundles_job(bundle, recipe)
         with open_library(bundle, threads, runner_words(runner), job) as library:
@@ -85,20 +98,35 @@ def bench(
                 measure(library, name, arrays, seconds, profile, budget.latency_limit(name))
                 for name, arrays in chosen.items()
             ]
+            if profile:
+                results = _with_shares(library, results, runner_words(runner), job)
+            if peers:
+                from tvmpack.bench.against import compare
+
+                raced = compare(library, chosen, peers, job, model or [], seconds)
         checks += [check for result in results for check in budget.checks(result)]
         checks += [] if entry else budget.lost_entries(list(library.signatures))
     if junit_file:
         target = str(library.bundle.manifest["target"].get("name"))
         junit.write(junit_file, "bench", budget_report.junit_cases(target, checks, results))
     passed = all(check.passed for check in checks)
+    passed &= not raced or all(race.agreement.agrees for race in raced.races)
     if as_json:
         judged = {"passed": passed, "budgets": list(map(asdict, checks))} if checks else {}
+        if raced:
+            against_peers = asdict(raced)
+            judged |= {"passed": passed, "peers": against_peers["races"]}
+            judged["not_run"] = against_peers["not_run"]
         output.print_json({"entries": list(map(asdict, results)), **judged})
     else:
-        _print_results(results, library.emulator)
+        bench_report.print_results(results, library.emulator)
+        if raced:
+            bench_report.print_races(raced)
         budget_report.print_checks(checks)
     for name in uncovered:
         output.note(f"{name} is not in the baseline, so it was not compared")
+    if raced:
+        bench_report.note_races(raced)
     budget_report.note_failures(checks)
     if not passed:
         raise typer.Exit(1)
@@ -121,46 +149,30 @@ def _budget(
     )
 
 
-def _print_results(results: Sequence[Measurement], emulator: str | None) -> None:
-    rows = [
-        (
-            r.entry,
-            output.shapes_text(r.inputs),
-            r.threads,
-            *(f"{ms:.3f}" for ms in (r.median_ms, r.min_ms, r.p90_ms)),
-            *map(output.size_text, (r.params_bytes, r.arena_bytes)),
-        )
-        for r in results
-    ]
-    unit = "ms (emulated)" if emulator else "ms"
-    headings = [
-        "entry",
-        "inputs",
-        ">threads",
-        *(f">{figure} {unit}" for figure in ("median", "min", "p90")),
-        ">params",
-        ">arena",
-    ]
-    output.print_table(headings, rows)
-    for result in results:
-        if result.kernels:
-            total = sum(kernel.total_ms for kernel in result.kernels) or 1
-            times = [
-                (
-                    k.kernel,
-                    k.calls,
-                    f"{k.total_ms:.3f}",
-                    f"{k.total_ms / total:.1%}",
-                    _some(k.nodes),
-                )
-                for k in result.kernels
-            ]
-            print()
-            headings = [f"kernel of {result.entry}", ">calls", f">{unit}", ">share", "nodes"]
-            output.print_table(headings, times)
-    if emulator:
-        output.note(f"These times are under {emulator}; the real machine's will differ.")
+def _peers(against: str | None, models: Sequence[Path], recipe: Path | None) -> list[str]:
+    if against is None:
+        if models:
+            raise InputError("--model is for the peers", remedy="Name some with --against.")
+        return []
+    from tvmpack.bench.against import parse_peers
+
+    peers = parse_peers(against)
+    if not models and recipe is None:
+        remedy = "Give the bundle's --recipe, or the model's file with --model."
+        raise InputError("--against needs the model, which a bundle does not hold", remedy=remedy)
+    for model in (model for model in models if not model.is_file()):
+        raise InputError(f"--model {model} is not a file")
+    return peers
 
 
-def _some(nodes: list[str], most: int = 3) -> str:
-    return ", ".join(nodes[:most]) + f" and {len(nodes) - most} more" * (len(nodes) > most)
+def _with_shares(
+    library: Library, results: list[Measurement], runner: Sequence[str], job: Job | None
+) -> list[Measurement]:
+    """The times are worth having without them."""
+    from tvmpack.bench.roofline import with_shares
+
+    try:
+        return with_shares(library, results, runner, job)
+    except TvmpackError as error:
+        output.note(f"There are no shares of the machine's limits: {error.message}.")
+        return results

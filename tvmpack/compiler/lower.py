@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tvmpack import dims
 from tvmpack.compiler import parent
+from tvmpack.compiler.costs import cost_of
 from tvmpack.compiler.flow import Timeline
 from tvmpack.compiler.indices import index_ranges
 from tvmpack.compiler.ir import expr as ir
@@ -225,6 +226,7 @@ class ProgramBuilder:
             scratch=0,  # known once the kernel is scheduled
             work=work,
             vendor=vendor,
+            cost=cost_of(step),
         )
 
     def _weight(self, buffer: Buffer, data: NDArray[Any], digest: str) -> Tensor:

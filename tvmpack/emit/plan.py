@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tvmpack import bounds, dims
+from tvmpack import bounds, dims, shape_rules
 from tvmpack.dtypes import itemsize
-from tvmpack.program import Branch, Call, Entry, Flow, Program, Repeat, Swap, Tensor
+from tvmpack.program import Branch, Call, Cost, Entry, Flow, Program, Repeat, Swap, Tensor
 
 FORMAT_VERSION = 1
 
@@ -109,7 +109,15 @@ class _Walk:
             "writes": [number for _, number in written],
             "scratch": dims.render(bounds.largest(call.scratch)),
             "within": within,
+            "cost": call.cost and self._cost(call.cost),
         }
+
+    def _cost(self, cost: Cost) -> dict[str, Any] | None:
+        """None if it depends on sizes that the data decides."""
+        counts = {key: d for key, d in vars(cost).items() if not isinstance(d, str)}
+        if not all(dims.leaves(d).issubset(self._entry.symbols) for d in counts.values()):
+            return None
+        return vars(cost) | {key: shape_rules.rule_for(self._entry, d) for key, d in counts.items()}
 
     def _found(self, tensor: Tensor, holders: Holders) -> list[int]:
         if tensor.home != "weight":

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvmpack import worker
+from tvmpack import telemetry, worker
 from tvmpack.errors import InputError
 from tvmpack.job import EntrySpec, PythonSource, TorchSource
 from tvmpack.verify.estimate import Estimate
@@ -73,10 +73,9 @@ def _quantised_model(path: Path, where: str) -> Any:
 
 def run_onnx(spec: EntrySpec, model: Any, feeds: Sequence[Any]) -> tuple[str, list[Results]]:
     """`model` is a path or a `ModelProto`."""
-    import onnxruntime
-
     from tvmpack.model_files import onnx_file
 
+    onnxruntime = telemetry.onnxruntime()
     where, on_disk = spec.places.get("source", ""), isinstance(model, Path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

@@ -32,10 +32,10 @@ def run_reference(spec: EntrySpec, feeds: Sequence[Mapping[str, NDArray[Any]]]) 
     halves = {name for name in types if name in ("float16", "bfloat16")}
 
     def outputs(inputs: Mapping[str, NDArray[Any]]) -> list[Any]:
-        results = _arrays(module(*_arguments(program, inputs)))
+        results = arrays(module(*arguments(program, inputs)))
         if not halves:
             return results
-        precise = _arrays(_in_float32(module).run(*_arguments(program, inputs)))
+        precise = arrays(_in_float32(module).run(*arguments(program, inputs)))
         return [estimate(p, r, r.dtype.name, halves) for p, r in zip(precise, results, strict=True)]
 
     try:
@@ -50,7 +50,7 @@ def _type_name(value: Any) -> str:
     return str(getattr(value, "dtype", "")).removeprefix("torch.")
 
 
-def _arguments(program: Any, inputs: Mapping[str, NDArray[Any]]) -> list[Any]:
+def arguments(program: Any, inputs: Mapping[str, NDArray[Any]]) -> list[Any]:
     torch = import_module("torch")
 
     def argument(spec: Any) -> Any:
@@ -67,7 +67,7 @@ def _arguments(program: Any, inputs: Mapping[str, NDArray[Any]]) -> list[Any]:
     return [argument(spec.arg) for spec in specs if spec.kind.name == "USER_INPUT"]
 
 
-def _arrays(results: Sequence[Any]) -> list[NDArray[Any]]:
+def arrays(results: Sequence[Any]) -> list[NDArray[Any]]:
     def array(value: Any) -> NDArray[Any]:
         if _type_name(value) == "bfloat16":
             return np.asarray(value.detach().float()).astype(numpy_type("bfloat16"))

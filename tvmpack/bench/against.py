@@ -21,7 +21,7 @@ from tvmpack.job import Job, PythonSource, TorchSource
 from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays
 from tvmpack.model_files import onnx_file
-from tvmpack.report.plan import read_plan
+from tvmpack.plan_file import read_plan
 from tvmpack.verify import onnx_halves, onnx_quantised
 from tvmpack.verify.difference import TOLERANCES, relative_error, rms_error
 

@@ -13,7 +13,7 @@ from tvmpack.bench.timing import KernelTime, Measurement
 from tvmpack.errors import BundleError
 from tvmpack.job import Job
 from tvmpack.loader.library import Library
-from tvmpack.report.plan import Plan, read_plan
+from tvmpack.plan_file import Plan, read_plan
 
 
 @dataclass(frozen=True)

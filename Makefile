@@ -17,6 +17,7 @@ test: $(VENV)/.with-torch $(BIN)/actionlint cross-tools
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 bench: $(VENV)/.with-torch

@@ -50,7 +50,7 @@ def test_a_tar_unpacks_checks_and_runs(bundle, tmp_path, name):
     run(require_program("tar"), "xf", package["path"])
     folder = tmp_path / "second-1.2-vendor"
     names = {path.name for path in folder.iterdir()}
-    extras = {"SHA256SUMS", "bom.cdx.json"}
+    extras = {"SHA256SUMS", "bom.cdx.json", "TVMPACK-NOTICES.txt"}
     assert names == {p.name for p in bundle.iterdir()} - {"notes.txt"} | extras | {"läbels 1.txt"}
     assert (
         run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=folder).count(": OK") == len(names) - 1

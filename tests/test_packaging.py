@@ -32,7 +32,7 @@ def source(tmp_path_factory):
     git, folder = require_program("git"), tmp_path_factory.mktemp("source")
     for name in ("tvmpack", "toolchains"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     for step in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]):
@@ -50,6 +50,9 @@ def test_an_installed_copy_builds_a_recipe(source, tmp_path, way, toolchain):
         [requirement] = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     assert (site / "bin/tvmpack").is_file()
+    assert (site / "tvmpack/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    [metadata] = site.glob("tvmpack-*.dist-info/METADATA")
+    assert "License-Expression: Apache-2.0\nLicense-File: LICENSE\n" in metadata.read_text()
 
     functions = {"f": model("g (float[n] x) => (float[n] y) { y = Exp(x) }")}
     targets = {"here": {"target": "llvm", "toolchain": toolchain}}

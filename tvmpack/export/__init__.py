@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tvmpack import worker
+from tvmpack import licence, worker
 from tvmpack.emit import RUNTIME_FOLDER, graph_json, params
 from tvmpack.errors import InputError
 from tvmpack.export import build_files, folder, host, kernels
@@ -64,6 +64,7 @@ def _tree(job: Job, program: Program, bodies: Sequence[Sequence[str]], work: Pat
 
     macros = (f"#define {name} {value}" for name, value in tree.macros.items())
     tree.add("support/config.h", ["/* What this model asks of the other files here. */", *macros])
+    tree.add("support/LICENSE", licence.file())
     tree.add("Makefile", build_files.makefile(job, tree))
     tree.add("CMakeLists.txt", build_files.cmake_lists(job, tree))
     tree.add("README.md", readme_lines(job, program))

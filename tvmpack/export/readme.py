@@ -55,7 +55,7 @@ def readme_lines(job: Job, program: Program) -> Iterator[str]:
     if program.offloads:
         yield "| `offloads/`, `vendor/` | the calls of the vendors' code, and copies of that code |"
     yield "\nChange any file, and run `make` again. A later export does not overwrite your changes"
-    yield "without `--force`."
+    yield "without `--force`. `support/LICENSE` covers the code that comes from tvmpack."
 
 
 def _plain(text: str) -> str:

@@ -1,6 +1,7 @@
 """Make one file of a bundle, to ship it. The same bundle always gives the same bytes.
 
-`contents` lists and checks what goes in, `bom` describes it, and `tar` or `wheel` writes it.
+`contents` lists and checks what goes in, `bom` and `notices` describe it, and `tar` or `wheel`
+writes it.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
 
+from tvmpack import licence
 from tvmpack.pack.contents import BOM, Contents, Member
 
 SPEC_VERSION = "1.6"
@@ -22,6 +23,7 @@ def bill_of_materials(contents: Contents, folder: str = "") -> Member:
     files = {member.name: _file(contents, member, folder) for member in contents.members}
     runtime = _component("library", "runtime", "tvmpack runtime", report["tools"].get("tvmpack"))
     runtime["description"] = f"Compiled into {manifest['library']}."
+    runtime["licenses"] = [{"license": {"id": licence.IDENTIFIER}}]
     needed = list(_needed_of_device(report["needs"]))
     models = list(_models(report, manifest.get("built_from")))
     vendors = [files[path.name] for path in contents.bundle.vendor_libraries]

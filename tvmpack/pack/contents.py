@@ -17,6 +17,7 @@ from tvmpack.errors import BundleError, InputError
 from tvmpack.integrity import Identity
 
 BOM = "bom.cdx.json"
+NOTICES = "TVMPACK-NOTICES.txt"
 # 1980 begins, which is the earliest time that a zip archive can hold.
 DEFAULT_EPOCH = 315532800
 _REBUILD = "Copy or build the bundle again."
@@ -84,7 +85,7 @@ def gather(bundle: Bundle, added: Sequence[Path]) -> list[Member]:
     for name, identity in integrity.recorded(bundle).items():
         members.append(Member(name, bundle.path / name, identity, executable=name in shared))
     members += map(_added, added)
-    taken = {BOM.lower(), integrity.SUMS.lower()}
+    taken = {BOM.lower(), NOTICES.lower(), integrity.SUMS.lower()}
     for member in members:
         if member.name.lower() in taken:
             message = f'two files of the package would be named "{member.name}"'

@@ -1,4 +1,4 @@
-"""A bundle as a tar of one folder, with its sums and its bill of materials."""
+"""A bundle as a tar of one folder, with its sums, its notices and its bill of materials."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import BinaryIO
 from tvmpack import integrity
 from tvmpack.pack.bom import bill_of_materials
 from tvmpack.pack.contents import Contents, Member
+from tvmpack.pack.notices import notices
 
 ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz")
 
@@ -24,7 +25,7 @@ def folder_name(contents: Contents) -> str:
 
 def write(contents: Contents, file: BinaryIO, file_name: str) -> None:
     """The name's ending chooses the compression."""
-    members = [*contents.members, bill_of_materials(contents)]
+    members = [*contents.members, notices(contents), bill_of_materials(contents)]
     sums = integrity.sums_text({member.name: member.identity.sha256 for member in members})
     members.append(Member.of(integrity.SUMS, sums.encode()))
     folder = folder_name(contents)

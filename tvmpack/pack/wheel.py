@@ -19,7 +19,8 @@ from typing import Any, BinaryIO
 from tvmpack.errors import BundleError, InputError
 from tvmpack.pack import loader_copy
 from tvmpack.pack.bom import bill_of_materials
-from tvmpack.pack.contents import DEFAULT_EPOCH, Contents, Member
+from tvmpack.pack.contents import DEFAULT_EPOCH, NOTICES, Contents, Member
+from tvmpack.pack.notices import notices
 from tvmpack.toolchain.audit import SYSTEM_LIBRARIES
 from tvmpack.triple import Version, parse_version
 
@@ -97,6 +98,7 @@ def _members(contents: Contents) -> Iterator[Member]:
         yield replace(member, name=folder + member.name)
     bom = bill_of_materials(contents, folder)
     yield replace(bom, name=f"{info}/sboms/{bom.name}")
+    yield replace(notices(contents), name=f"{info}/licenses/{NOTICES}")
     yield Member.of(f"{info}/METADATA", _metadata(contents).encode())
     lines = ["Wheel-Version: 1.0", "Generator: tvmpack", "Root-Is-Purelib: false"]
     lines.append(f"Tag: py3-none-{platform_tag(contents)}")

@@ -23,6 +23,7 @@ from tvmpack.cli import (
     pack_command,
     recipe_commands,
     toolchain_commands,
+    tune_command,
     verify_command,
 )
 from tvmpack.cli.options import Debug
@@ -45,6 +46,7 @@ app.command("inspect")(inspect_command.inspect)
 app.command("run")(bundle_commands.run)
 app.command("verify")(verify_command.verify)
 app.command("bench")(bench_command.bench)
+app.command("tune")(tune_command.tune)
 app.command("pack")(pack_command.pack)
 app.command("program")(bundle_commands.program)
 app.command("export")(export_command.export)

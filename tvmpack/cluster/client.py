@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,8 +39,8 @@ class _Worker:
     address: str
     call: Callable[..., Any]
 
-    def upload(self, parcel: Parcel) -> None:
-        paths = {digest: path for path, (digest, _) in parcel.files.items()}
+    def upload(self, paths: Mapping[str, str | Path]) -> None:
+        """By their digests."""
         for digest in self.call(errands.missing, list(paths)):
             token, is_last = os.urandom(8).hex(), False
             with open(paths[digest], "rb") as file:
@@ -112,6 +112,37 @@ class Cluster:
             remedy="Check the workers' logs, memory and disks, or build without --cluster.",
         )
 
+    def run(
+        self, task: str, files: Mapping[Path, str], errand: tuple[Any, ...], report: Report
+    ) -> Any:
+        """Call a function on a worker that has been sent these files, which come with digests.
+
+        The function gives a text if that worker is unfit, and then another is asked.
+        """
+        self._connect()
+        refused: dict[str, str] = {}
+        losses: list[str] = []
+        while len(losses) < _ATTEMPTS:
+            with self._worker(refused, report) as worker:
+                if worker is None:
+                    break
+                try:
+                    if not (result := self._other_versions(worker)):
+                        worker.upload({digest: path for path, digest in files.items()})
+                        result = worker.call(*errand)
+                    if not isinstance(result, str):
+                        return result
+                    refused[worker.address] = result
+                    self._cache.warn(f"the worker {worker.address} is refused: {result}")
+                except _LostError as loss:
+                    losses.append(f"{worker.address}: {loss}")
+                    report(f"lost the worker {losses[-1]}")
+        raise ToolchainError(
+            f"no worker of {self._address} could {task}",
+            detail="\n".join([*(f"{name}: {why}" for name, why in refused.items()), *losses]),
+            remedy="Start workers with this machine's packages, on machines that suit the target.",
+        )
+
     def _build_on(
         self, worker: _Worker, parcel: Parcel, lookup: Lookup, reads: Reads, report: Report
     ) -> str:
@@ -119,7 +150,7 @@ class Cluster:
         if reason := self._other_versions(worker):
             return reason
         report(f"sending its inputs to {worker.address}")
-        worker.upload(parcel)
+        worker.upload({digest: path for path, (digest, _) in parcel.files.items()})
         report(f"building on {worker.address}")
         result = worker.call(errands.build, parcel)
         if isinstance(result, ToolchainError):

@@ -33,7 +33,14 @@ _CONTRACT += "and output through unchanged."
 
 
 class Request(IntEnum):
-    ECHO, LOAD, PARAMS, OPEN, STATE, RESOLVE, RUN, TIME, WATCH = range(9)
+    ECHO, LOAD, PARAMS, OPEN, STATE, RESOLVE, RUN, TIME, WATCH, TRIALS = range(10)
+
+
+def framed(request: Request, *parts: bytes | memoryview) -> list[bytes | memoryview]:
+    checksum = 1
+    for part in parts:
+        checksum = zlib.adler32(part, checksum)
+    return [f"tvmpack {request:02x} {sum(map(len, parts)):016x} {checksum:08x};".encode(), *parts]
 
 
 class Channel:
@@ -66,7 +73,7 @@ class Channel:
         os.set_blocking(self._input.fileno(), False)
         self._deadline = time.monotonic() + self._limit
         try:
-            self.greeting = self._receive()[1]
+            self.greeting = self.receive()[1]
             if self.ask(Request.ECHO, _EVERY_BYTE)[1] != _EVERY_BYTE:
                 self._fail("does not answer as the program does", _CONTRACT)
         except BaseException:
@@ -76,12 +83,8 @@ class Channel:
 
     def ask(self, request: Request, *parts: bytes | memoryview) -> tuple[int, bytearray]:
         """The library's status, and the reply."""
-        checksum = 1
-        for part in parts:
-            checksum = zlib.adler32(part, checksum)
-        header = f"tvmpack {request:02x} {sum(map(len, parts)):016x} {checksum:08x};".encode()
-        self._unsent.extend(memoryview(part) for part in (header, *parts) if len(part))
-        return self._receive()
+        self._unsent.extend(memoryview(part) for part in framed(request, *parts) if len(part))
+        return self.receive()
 
     def close(self, patience: float = 10) -> None:
         """The end of its input ends the program, and a script then needs a moment to tidy up."""
@@ -95,7 +98,7 @@ class Channel:
         self._process.wait()
         self._messages.close()
 
-    def _receive(self) -> tuple[int, bytearray]:
+    def receive(self) -> tuple[int, bytearray]:
         received = self._received
         # What comes between messages is the runner's own, such as a login's banner.
         while not (header := _HEADER.search(received)):

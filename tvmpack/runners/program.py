@@ -57,7 +57,7 @@ def driver_for(bundle: Bundle, job: Job | None, work: Path) -> Driver:
     return driver
 
 
-def build_program(bundle: Bundle, driver: Driver) -> Path:
+def build_program(bundle: Bundle, driver: Driver, for_trials: bool = False) -> Path:
     """The program, in the driver's work folder."""
     manifest, triple, work = bundle.manifest, driver.triple, driver.work
     library = bundle.whole_library()
@@ -77,6 +77,7 @@ def build_program(bundle: Bundle, driver: Driver) -> Path:
     lines = [f"#define BUNDLE_{key} {c_text.string(text)}\n" for key, text in texts.items()]
     lines.append(f"#define BUNDLE_LINKED {int(bundle.is_static or static_libc)}\n")
     lines.append(f"#define BUNDLE_FUNCTIONS {len(functions)}\n")
+    lines += ["#define BUNDLE_TRIALS\n"] * for_trials
     (work / "bundle.h").write_text("".join(lines))
 
     program = work / (f"{manifest['name']}-run" + ".exe" * (triple.system == "windows"))

@@ -58,7 +58,7 @@ class RemoteLibrary(Library):
                 raise NoRunnerError(message, remedy=remedy)
             features = max(bundle.cpu_features, key=len, default=[])
             how = launch.choose(driver, features, runner)
-            libraries = [] if bundle.is_static else _libraries(bundle)
+            libraries = [] if bundle.is_static else libraries_of(bundle)
             params = _read(bundle.path / bundle.manifest["params"])
             self._channel = Channel(how, program.build_program(bundle, driver))
             stack.callback(self._channel.close)
@@ -78,7 +78,7 @@ class RemoteLibrary(Library):
     def reopen(self) -> None:
         # A runner need not pass the environment on.
         device = os.fsencode(os.environ.get("TVMPACK_OPENCL_DEVICE", ""))
-        self._ask(Request.OPEN, _numbers(self._threads, len(device)), device)
+        self._ask(Request.OPEN, numbers(self._threads, len(device)), device)
 
     @property
     def threads(self) -> int:
@@ -111,7 +111,7 @@ class _RemoteFunction(Function):
         return self._library.signatures[reply.text()]
 
     def time(self, inputs: Any, seconds: float, *, kernels: bool = False) -> Timings:
-        options = _numbers(int(min(seconds * 1e9, 2**62)), kernels)
+        options = numbers(int(min(seconds * 1e9, 2**62)), kernels)
         reply = self._ask(Request.TIME, self._in_order([inputs], {}), options)
         by_call: dict[int, list[float]] = {}
         for call, taken in struct.iter_unpack("<qd", reply.data):
@@ -122,7 +122,7 @@ class _RemoteFunction(Function):
         options = [
             part
             for index, array in sorted((replaced or {}).items())
-            for part in (_numbers(index), *self._packed(index, array))
+            for part in (numbers(index), *self._packed(index, array))
         ]
         reply, run = self._ask(Request.WATCH, inputs, *options), Watched()
         while (index := reply.numbers(1)[0]) != _WHOLE_RUN:
@@ -137,7 +137,7 @@ class _RemoteFunction(Function):
         self, request: Request, inputs: Sequence[Any], *options: bytes | memoryview
     ) -> _Reader:
         name = self.name.encode()
-        parts: list[bytes | memoryview] = [_numbers(len(name)), name, _numbers(len(inputs))]
+        parts: list[bytes | memoryview] = [numbers(len(name)), name, numbers(len(inputs))]
         for position, given in enumerate(inputs):
             kind, content = self._packed(position, given)
             parts += [kind] if request == Request.RESOLVE else [kind, content]
@@ -146,7 +146,7 @@ class _RemoteFunction(Function):
     def _packed(self, position: int, given: Any) -> tuple[bytes, memoryview]:
         array = np.asarray(given, order="C")
         code = self._type_code(position, array)
-        kind = _numbers(code, array.itemsize * 8, array.ndim, *array.shape)
+        kind = numbers(code, array.itemsize * 8, array.ndim, *array.shape)
         return kind, array.reshape(-1).view("uint8").data
 
     def _type_code(self, position: int, array: NDArray[Any]) -> int:
@@ -194,14 +194,14 @@ class _Reader:
             yield Signature(name, function, tensors[:inputs], tensors[inputs:])
 
 
-def _numbers(*values: int) -> bytes:
+def numbers(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}q", *values)
 
 
-def _libraries(bundle: Bundle) -> list[bytes]:
+def libraries_of(bundle: Bundle) -> list[bytes]:
     paths = [*bundle.vendor_libraries, bundle.whole_library()]
     parts = [part for path in paths for part in (path.name.encode(), _read(path))]
-    return [_numbers(len(paths)), *(item for part in parts for item in (_numbers(len(part)), part))]
+    return [numbers(len(paths)), *(item for part in parts for item in (numbers(len(part)), part))]
 
 
 def _read(path: Path) -> bytes:

@@ -56,16 +56,22 @@ static void check(int status) {
         die(status == TVMPACK_BAD_ARGUMENT ? BAD_USAGE : CANNOT_RUN, "%s", api.error());
 }
 
-static void open_bundle(const command_line *line) {
-    size_t room = strlen(line->bundle) + sizeof BUNDLE_LIBRARY + sizeof BUNDLE_PARAMS;
+/* Gives the path of its params, to free. */
+static char *load_bundle(const char *folder) {
+    size_t room = strlen(folder) + sizeof BUNDLE_LIBRARY + sizeof BUNDLE_PARAMS;
     char *path = allocate(room);
 #if BUNDLE_LINKED
     use_linked_library();
 #else
-    snprintf(path, room, "%s/%s", line->bundle, BUNDLE_LIBRARY);
+    snprintf(path, room, "%s/%s", folder, BUNDLE_LIBRARY);
     use_library(load_library(path));
 #endif
-    snprintf(path, room, "%s/%s", line->bundle, BUNDLE_PARAMS);
+    snprintf(path, room, "%s/%s", folder, BUNDLE_PARAMS);
+    return path;
+}
+
+static void open_bundle(const command_line *line) {
+    char *path = load_bundle(line->bundle);
     open_options options = {.size = sizeof options, .threads = line->threads};
     options.opencl_device = line->opencl_device;
     check(api.open(path, &options, &model));

@@ -5,6 +5,7 @@
  *   BUNDLE_TARGET    the name of its target in the recipe
  *   BUNDLE_LINKED    1 if the library is inside the program, which then has `linked_functions`
  *   BUNDLE_FUNCTIONS how many those are
+ *   BUNDLE_TRIALS    defined for the program that measures tuning's candidates
  */
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
@@ -51,9 +52,16 @@ static int run_program(int count, char **arguments);
 
 #include "by_hand.c"
 #include "serve.c"
+#ifdef BUNDLE_TRIALS
+#include "trials.c"
+#endif
 
 static int run_program(int count, char **arguments) {
     if (count == 2 && !strcmp(arguments[1], "serve"))
         return serve(arguments[0]);
+#ifdef BUNDLE_TRIALS
+    if (count == 1)
+        return measure_by_hand(arguments[0]);
+#endif
     return run_by_hand(count, arguments);
 }

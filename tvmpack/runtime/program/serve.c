@@ -19,6 +19,7 @@ enum {
     TIME,    /* as RUN, then nanoseconds and whether to trace: pairs of a call and its seconds */
     WATCH,   /* as RUN, then pairs of a layer and the tensor that replaces it, in order: each layer's
               * index, build and tensor; WHOLE_RUN; the status; the error, or what RUN gives */
+    TRIALS,  /* the plan that trials.c describes: a reply for each line, and then an empty one */
 };
 #define WHOLE_RUN (-1) /* in place of a call */
 #define HEADER_SIZE (sizeof "tvmpack 00 0000000000000000 00000000;" - 1)
@@ -27,6 +28,12 @@ typedef struct {
     char *bytes;
     size_t size, at; /* the room, and how much is read or written */
 } message;
+
+static FILE *replies;
+static message sent_params;
+#ifdef BUNDLE_TRIALS
+static void follow_plan(message *plan);
+#endif
 
 static uint32_t adler32(const char *bytes, size_t size) {
     enum { MODULUS = 65521, BEFORE_OVERFLOW = 5552 };
@@ -39,19 +46,19 @@ static uint32_t adler32(const char *bytes, size_t size) {
 
 static void require_intact(bool condition) {
     if (!condition)
-        die(CANNOT_RUN, "the standard input was changed or cut short on its way here");
+        die(CANNOT_RUN, "its input was changed or cut short on its way here");
 }
 
 /* False at the end of the input. */
-static bool receive(unsigned *code, message *request) {
+static bool receive(FILE *input, unsigned *code, message *request) {
     char header[HEADER_SIZE + 1] = "";
-    if (fread(header, 1, HEADER_SIZE, stdin) == 0)
+    if (fread(header, 1, HEADER_SIZE, input) == 0)
         return false;
     uint64_t size;
     uint32_t sum;
     require_intact(sscanf(header, "tvmpack %x %" SCNx64 " %" SCNx32, code, &size, &sum) == 3);
     *request = (message){allocate(size), (size_t)size, 0};
-    require_intact(fread(request->bytes, 1, request->size, stdin) == size &&
+    require_intact(fread(request->bytes, 1, request->size, input) == size &&
                    adler32(request->bytes, request->size) == sum);
     return true;
 }
@@ -234,7 +241,6 @@ static int answer_call(unsigned code, message *request, message *reply) {
 }
 
 static int answer(unsigned code, message *request, message *reply, const char *program) {
-    static message params;
     switch (code) {
     case ECHO:
         put(reply, request->bytes, request->size);
@@ -249,7 +255,7 @@ static int answer(unsigned code, message *request, message *reply, const char *p
         put_signatures(reply);
         return 0;
     case PARAMS:
-        params = *request;
+        sent_params = *request;
         request->bytes = NULL;
         return 0;
     case OPEN:
@@ -257,12 +263,17 @@ static int answer(unsigned code, message *request, message *reply, const char *p
         open_options options = {.size = sizeof options, .threads = (int32_t)take_number(request)};
         char *device = take_bytes(request, (uint64_t)take_number(request));
         options.opencl_device = device;
-        int status = api.open_memory(params.bytes, params.size, &options, &model);
+        int status = api.open_memory(sent_params.bytes, sent_params.size, &options, &model);
         free_aligned(device);
         return status;
     case STATE:
         put_number(reply, api.threads(model)), put_number(reply, (int64_t)api.arena_size(model));
         return 0;
+#ifdef BUNDLE_TRIALS
+    case TRIALS:
+        follow_plan(request);
+        return 0;
+#endif
     default:
         require_intact(code <= WATCH);
         return answer_call(code, request, reply);
@@ -272,19 +283,18 @@ static int answer(unsigned code, message *request, message *reply, const char *p
 static int serve(const char *program) {
     if (is_on_terminal())
         die(CANNOT_RUN, "a terminal would change the bytes; use \"ssh -T\" or \"adb shell -T\"");
-    FILE *output = take_output();
-    if (!output)
+    if (!(replies = take_output()))
         die(CANNOT_RUN, "there is no standard output");
     message request, reply = {0};
     put_text(&reply, emulator());
-    send_reply(output, 0, &reply);
-    for (unsigned code; receive(&code, &request); free_aligned(request.bytes)) {
+    send_reply(replies, 0, &reply);
+    for (unsigned code; receive(stdin, &code, &request); free_aligned(request.bytes)) {
         int status = answer(code, &request, &reply, program);
         if (status) {
             reply.at = 0;
             put_text(&reply, api.error());
         }
-        send_reply(output, status, &reply);
+        send_reply(replies, status, &reply);
     }
     if (model)
         api.close(model);

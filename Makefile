@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models gpu cross-tools
+.PHONY: demo test lint bench models peers gpu cross-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/tvmpack build configs/demo.yaml
@@ -27,6 +27,11 @@ bench: $(VENV)/.with-torch
 models: $(VENV)/.with-torch
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/real_models.py $(MODELS)
+
+# PEERS="resnet50 --rows untuned --budget 2m" measures a part, and keeps the rest from before.
+peers: $(VENV)/.with-torch
+	$(BIN)/pip install --quiet -e '.[bench]'
+	$(BIN)/python benchmarks/peers.py $(PEERS)
 
 # Without a GPU the tests that need one would skip, so that is an error here. PyPI's PyTorch for
 # Linux is a CUDA build, and brings cuBLAS and cuDNN.

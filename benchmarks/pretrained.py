@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from models import FOLDER, exported
+
+from tvmpack import telemetry
 
 BATCH = {0: "batch_size"}
 TEXT = {0: "batch_size", 1: "sequence_length"}
@@ -73,8 +76,9 @@ def quantised_resnet50() -> Path:
     if path.exists():
         return path
     import numpy as np
-    from onnxruntime import quantization
 
+    telemetry.onnxruntime()
+    quantization = import_module("onnxruntime.quantization")
     random = np.random.default_rng(0)
     images = ({"pixel_values": random.standard_normal((1, 3, 224, 224), "f4")} for _ in range(8))
 

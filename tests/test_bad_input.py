@@ -255,7 +255,8 @@ def test_a_compiler_for_another_libc(fails):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_build_cleans_up(tmp_path, python, number):
-    function = python("import os, signal", f"os.kill(os.getppid(), {number:d})", "signal.pause()")
+    send = f"psutil.Process().parents()[1].send_signal({number:d})"  # past the fork server
+    function = python("import psutil, signal", send, "signal.pause()")
     (tmp_path / "tmp").mkdir()
     # A shell's background jobs start with SIGINT ignored, and children would inherit that.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

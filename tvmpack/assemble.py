@@ -33,31 +33,36 @@ def write_bundle(
     parts.copy_into(folder)
     build_systems.write_files(job, folder)
     report("writing weights")
-    weights = params.ParamsFile(program)
+    # Only what is cached gains by it, and no byte may depend on whether there is a cache.
+    apart = source.may_be_apart(program, job.static) and not linker.driver.is_customised
     # Writing, hashing and the C compiler all leave the interpreter free.
-    with ThreadPoolExecutor(2) as background:
+    with ThreadPoolExecutor(5) as background:
+        units = []
+        if apart:
+            runtime = source.runtime_text(program)
+            units.append(background.submit(own_code.compile, "runtime_unit.c", runtime))
+        weights = params.ParamsFile(program)
         identity = background.submit(weights.identity)
         written = background.submit(weights.write, folder / job.files.params)
-        small = background.submit(_compile_identity, program, weights.layout, linker)
         header_text = header.header_text(program)
+        (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
+        text = source.source_text(
+            program, weights.layout, job.files.params, static=job.static, apart=apart
+        )
+        main = background.submit(own_code.compile, "library.c", text, header_text, not job.static)
+        small = background.submit(_compile_identity, program, weights.layout, linker)
+
         (folder / job.files.header).write_text(header_text, "utf-8")
         graphs = dict(job.files.graphs)
         for name, text in graph_json.graph_texts(program):
             (folder / graphs[name]).write_text(text, "utf-8")
         (folder / job.files.plan).write_text(plan.plan_text(program), "utf-8")
-
         report("linking")
-        (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
-        main = linker.work / "library.c"
-        main.write_text(
-            source.source_text(program, weights.layout, job.files.params, static=job.static),
-            "utf-8",
-        )
         exports = source.exported_symbols(program, static=job.static)
-        compiled = own_code.compile(linker, main, header_text, hidden=not job.static)
-        written.result()
+        compiled = [unit.result() for unit in (main, *units)]
         hidden = [*objects, small.result(), *parts.objects]
-        needs = linker.link(job, [compiled], hidden, exports, folder, parts.flags)
+        needs = linker.link(job, compiled, hidden, exports, folder, parts.flags)
+        written.result()
     needs, compiler = _with_vendors(needs, parts), linker.driver.version()
     text = manifest.manifest_text(job, program, folder, compiler, needs, identity.result())
     (folder / bundle.MANIFEST).write_text(text, "utf-8")

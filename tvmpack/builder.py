@@ -23,6 +23,7 @@ from tvmpack.cache.shared import Cache
 from tvmpack.compiler.parent import ASIDE
 from tvmpack.errors import InputError, TvmpackError
 from tvmpack.job import Job
+from tvmpack.toolchain import bundled
 from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.linker import Linker
 from tvmpack.toolchain.probe import probe
@@ -133,9 +134,8 @@ class Builder:
         from tvmpack.assemble import write_bundle
 
         with bundle.replacing(job.out) as folder:
-            write_bundle(
-                job, program, objects, linker, OwnCode(self._cache, lookup.key), folder, report
-            )
+            own_code = OwnCode(linker, self._cache, lookup.key.tools)
+            write_bundle(job, program, objects, linker, own_code, folder, report)
             driver.reads.forget_inside(str(driver.work))
             hub.forget_downloads(job, driver.reads)
             lookup.finish(folder, driver.reads)
@@ -150,8 +150,11 @@ def _prepare(linker: Linker) -> None:
     """What linking will need, while there is nothing to link yet. A cache hit needs none of it."""
     import tvmpack.assemble  # noqa: F401
 
-    if not linker.driver.is_customised:
+    driver = linker.driver
+    mark = bundled.stubs_mark(driver.cc, driver.environment)
+    if not driver.is_customised and not mark.exists():
         probe(linker)  # it makes the stubs of libc
+        mark.touch()
 
 
 @contextmanager

@@ -5,24 +5,21 @@ from __future__ import annotations
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tvmpack import messages
 from tvmpack.cache import watch
 from tvmpack.cache.reads import Reads
 from tvmpack.errors import CompileError
+from tvmpack.forking import WITHOUT_TVM, Forked
 
-# Or NumPy's idle threads would spin on every core after its import.
-_TUNING = {"OPENBLAS_THREAD_TIMEOUT": "16"}
-_running: set[subprocess.Popen[bytes]] = set()
+_running: set[Forked] = set()
 
 
 def call(
@@ -41,9 +38,6 @@ def call(
     reads = reads or watch.current()
     read_end, write_end = os.pipe()
     messages.widen(read_end)
-    package_parent = str(Path(__file__).absolute().parent.parent)
-    start = f"import sys; sys.path[0] = {package_parent!r}; import tvmpack; del sys.path[0]; "
-    start += f"from tvmpack.compiler.serve import serve; serve({write_end})"
     step = "starting"
     with (
         tempfile.TemporaryFile() as output,
@@ -52,15 +46,8 @@ def call(
         tempfile.TemporaryDirectory(prefix="tvmpack-", ignore_cleanup_errors=True) as scratch,
     ):
         try:
-            process = subprocess.Popen(
-                [sys.executable, "-c", start],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[write_end],
-                cwd=folder,
-                env={**_TUNING, **environment, "PYTHONHASHSEED": "0", "TMPDIR": scratch},
-            )
+            variables = {**environment, "TMPDIR": scratch}
+            process = Forked(variables, folder, write_end, output, task in WITHOUT_TVM)
         finally:
             os.close(write_end)
         _running.add(process)
@@ -70,16 +57,17 @@ def call(
                 kind, value = message
                 if kind == "step":
                     report(step := value)
+                elif kind == "imported":
+                    process.import_ahead(value)
                 elif kind == "reads" and reads:
                     value.forget_inside(scratch)
                     reads.update(value)
                 else:
                     _tell(process, answer(kind, value))
         except (EOFError, pickle.UnpicklingError):
-            message = ("crash", process.wait())
+            message = ("crash", process.end())
         finally:
-            process.kill()
-            process.communicate()
+            process.end()
             _running.discard(process)
         output.seek(0)
         printed = output.read().decode(errors="replace")
@@ -92,12 +80,11 @@ def call(
     return message[1]
 
 
-def _tell(process: subprocess.Popen[bytes], value: Any) -> None:
+def _tell(process: Forked, value: Any) -> None:
     """The pipe stays open: the worker takes its closing as the sign that we have gone."""
-    assert process.stdin
     with suppress(BrokenPipeError):  # it has crashed, which the next read finds
-        process.stdin.write(pickle.dumps(value))
-        process.stdin.flush()
+        process.requests.write(pickle.dumps(value))
+        process.requests.flush()
 
 
 def stop_all(callers: Collection[Future[Any]]) -> None:

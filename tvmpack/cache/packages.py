@@ -96,8 +96,8 @@ def _record_digest(file: str, text: bytes) -> str:
     """Without the lines that an installer adds, which differ from one place to another."""
     lines = [
         line
-        for line in text.splitlines()
-        if line[-2:] != b",," and b"../" not in line and b"__pycache__/" not in line
-        if b".dist-info/" not in line or b"/entry_points" in line
+        for line in text.decode("latin-1").replace("\r", "").split("\n")  # bytes are slower
+        if line[-2:] != ",," and "../" not in line and "__pycache__/" not in line
+        if ".dist-info/" not in line or "/entry_points" in line
     ]
-    return digest_of(Path(file).parent.name.lower().encode() + b"\n".join(sorted(lines)))
+    return digest_of(Path(file).parent.name.lower() + "\n".join(sorted(lines)))

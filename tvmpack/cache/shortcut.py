@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import time
+from typing import Any
 
 from tvmpack import whole_file
 from tvmpack.cache import LAYOUT, cache_folder, machine
@@ -24,14 +25,9 @@ _VOLATILE = ("_", "OLDPWD", "SHLVL", "MAKEFLAGS", "MFLAGS")
 def replay() -> bool:
     """True if the command is done, and its result printed."""
     try:
-        with open(_note(), "rb") as file:
-            digest, _, content = file.read().partition(b"\n")
-        if digest.decode() != machine.digest_of(content):
-            return False
-        note, now = json.loads(content), time.time_ns()
-        if note["context"] != _context(note["variables"]) or not all(
-            machine.signature(path)[: len(found) or None] == found
-            for path, found in [*note["inputs"].items(), *note["outputs"].items()]
+        note, now = _read(), time.time_ns()
+        if note["context"] != _context(note["variables"]) or _differs(
+            {**note["inputs"], **note["outputs"]}
         ):
             return False
         # A compiler leaves its outputs newer than its inputs, and Make relies on that.
@@ -47,6 +43,31 @@ def replay() -> bool:
     sys.stderr.write(note["stderr"])
     sys.stdout.write(note["stdout"])
     return True
+
+
+def expects_to_compile() -> bool:
+    """A guess, which decides only when the compiler's process starts."""
+    options = {word.partition("=")[0] for word in sys.argv}
+    if options & {"--help", "--cluster", "--remote-cache"} or "TVMPACK_REMOTE_CACHE" in os.environ:
+        return False
+    if "--no-cache" in options or not os.path.isdir(f"{cache_folder()}/{LAYOUT}/jobs"):
+        return True
+    try:
+        return _differs(_read()["inputs"])
+    except (OSError, ValueError):
+        return False
+
+
+def _read() -> Any:
+    with open(_note(), "rb") as file:
+        digest, _, content = file.read().partition(b"\n")
+    if digest.decode() != machine.digest_of(content):
+        raise ValueError("the note is damaged")
+    return json.loads(content)
+
+
+def _differs(signatures: dict[str, Signature]) -> bool:
+    return any(machine.signature(p)[: len(old) or None] != old for p, old in signatures.items())
 
 
 def leave_note(

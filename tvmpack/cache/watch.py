@@ -33,6 +33,7 @@ _Owner = Literal["user", "tvmpack", "library", "python"]
 _STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork")
 _STREAM = re.compile(r"/dev/(stdin|tty|fd/)|/proc/\w+/fd/")
 _METADATA = ("importlib.metadata", "importlib_metadata")
+_WORKER = ("tvmpack.worker", "tvmpack.forking")
 # These start processes with no event.
 _SPAWNS = re.compile(r"\.popen_(spawn|forkserver|loky)")
 _USES_NETWORK = ("socket.connect", "socket.sendto")
@@ -203,12 +204,17 @@ class _Watch:
             self._file(path, is_code=path.endswith(".py"))
 
     def _file(self, path: str, is_code: bool = False) -> None:
-        if path in self.reads.paths or is_inside(path, *self._made) or _is_compiled(path):
+        if self._adds_nothing(path) or is_inside(path, *self._made) or _is_compiled(path):
             return
         if not is_code and self._is_within(*_METADATA) and self._wanted_by() != "user":
             return  # a search for entry points opens a file of every package
         if is_code or installed_package(path) or self._wanted_by() != "library":
             self.reads.add_path(path)
+
+    def _adds_nothing(self, path: str) -> bool:
+        """Imports look at thousands of such paths, and it is slow to ask whom each is for."""
+        is_installed = "/.." not in path and installed_package(path) in self.reads.packages
+        return is_installed or path in self.reads.paths
 
     def _listing(self, path: str) -> None:
         # An import needs only the names that `_module` notes, and not the whole folder.
@@ -220,7 +226,7 @@ class _Watch:
 
     def _reaches_out(self, event: str, args: tuple[Any, ...]) -> None:
         wanted_by = self._wanted_by()
-        if self._is_within("tvmpack.worker"):
+        if self._is_within(*_WORKER):
             return  # it adds what its process reads
         if wanted_by == "user":
             what = "used the network" if event in _USES_NETWORK else "ran a program"
@@ -242,8 +248,10 @@ class _Watch:
                     self.reads.add_path(f"{folder}/{stem}")
 
     def stat(self, path: Any, **options: Any) -> None:
+        if options.get("dir_fd") is not None or self._adds_nothing(os.fsdecode(path)):
+            return
         # What `shutil.which` looks at is noted as a program, which is the same on any PATH.
-        if options.get("dir_fd") is None and not self._is_within("shutil"):
+        if not self._is_within("shutil"):
             self._file(self._absolute(path))
 
     def tested(self, path: Any, *mode: int, **options: Any) -> None:
@@ -267,7 +275,7 @@ class _Watch:
                 self.reads.add_path(_absolute(os.path.join(folder, name)))
 
     def variable(self, environ: Any, name: Any = ALL_VARIABLES) -> None:
-        if self._is_within("shutil", "tempfile", "subprocess", "tvmpack.worker"):
+        if self._is_within("shutil", "tempfile", "subprocess", *_WORKER):
             return  # they only pass it on
         if self._wanted_by() == "user" or self._wanted_by() == self._caller() == "tvmpack":
             self.reads.variables.add(os.fsdecode(name))
@@ -307,4 +315,5 @@ def _is_compiled(path: str) -> bool:
 
 def _absolute(path: Any) -> str:
     """Raises TypeError for a descriptor."""
-    return tidy(os.path.join(os.getcwd(), os.fsdecode(path)))
+    name = os.fsdecode(path)
+    return tidy(name if name.startswith("/") else os.path.join(os.getcwd(), name))

@@ -9,6 +9,10 @@ from tvmpack.cache import shortcut
 def main() -> None:
     if sys.argv[1:2] != ["build"] or not shortcut.replay():
         gc.set_threshold(20_000)  # imports make many objects, and little garbage
+        if sys.argv[1:2] == ["build"] and shortcut.expects_to_compile():
+            from tvmpack.forking import start_early
+
+            start_early()
         from tvmpack.cli import app
 
         try:

@@ -1,14 +1,12 @@
-"""The worker process: reads one task from stdin, and answers on a pipe."""
+"""The worker process: reads one task from a pipe, and answers on another."""
 
 from __future__ import annotations
 
 import faulthandler
-import gc
 import importlib
 import os
 import pickle
 import queue
-import signal
 import sys
 import threading
 import traceback
@@ -18,20 +16,25 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tvmpack import messages
+from tvmpack.cache.reads import Reads
 from tvmpack.cache.watch import watching
 from tvmpack.compiler import parent
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.errors import CompileError, InternalError, TvmpackError
+from tvmpack.forking import WITHOUT_TVM
 from tvmpack.job import PythonSource
 
+# Those of these that a worker imports, the next one finds imported. None runs the user's code.
+_SLOW_IMPORTS = (
+    "tvmpack.compiler.frontends.onnx.importer",
+    "tvm",
+    "tvmpack.compiler.codegen",
+    "tvmpack.compiler.frontends.python.importer",
+)
 
-def serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.set_threshold(20_000)  # compiling makes many objects, and little garbage
-    sys.setrecursionlimit(10_000)
-    os.set_inheritable(descriptor, False)
-    requests = open(os.dup(0), "rb")  # noqa: SIM115  (it is watched until the process ends)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+def serve(requests: BinaryIO, descriptor: int, imports: Reads) -> None:
+    """`imports` is what this process has read before it was forked."""
     task, args, is_watched = pickle.load(requests)
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, answers), daemon=True).start()
@@ -56,7 +59,12 @@ def serve(descriptor: int) -> None:
         parent.ask = ask
         try:
             with watching() if is_watched else nullcontext() as reads:
-                result = _run(task, args, report)
+                if reads:
+                    reads.update(imports)
+                try:
+                    result = _run(task, args, report)
+                finally:
+                    send("imported", [name for name in _SLOW_IMPORTS if name in sys.modules])
             if reads:
                 send("reads", reads)
             send("result", result)
@@ -84,7 +92,7 @@ def _run(task: str, args: Sequence[Any], report: Callable[[str], None]) -> Any:
 
 
 def _needs_tvm(task: str, args: Sequence[Any]) -> bool:
-    if task in ("translate_torch", "run_torch"):
+    if task in WITHOUT_TVM:
         return False
     # A build for a CPU imports it later, if it has a kernel to compile.
     is_for_gpu = task in ("export_job", "dump_job", "check_job") and args[0].gpu

@@ -17,8 +17,6 @@ def is_opencl(program: Program) -> bool:
 
 
 def macros(program: Program) -> Iterator[str]:
-    counts = [max(len(kernel.dtypes), kernel.sizes) for kernel in program.kernels]
-    yield f"#define TP_MAX_ARGUMENTS {max(counts, default=1)}"
     yield f"#define TP_OPENCL {int(is_opencl(program))}"
     for library in ("cublas", "cudnn"):
         yield f"#define TP_{library.upper()} {int(library in program.vendor_libraries)}"
@@ -49,7 +47,7 @@ def _opencl_tables(device: DeviceCode, nodes: Sequence[str]) -> Iterator[str]:
         yield f'    {{"{f.name}",{text(f.source)},'
         yield f"     {f.threads}, {f.shared_bytes}, {f.needs_nvidia:d}, {f.any_group:d}}},"
     yield "};\n"
-    yield "static const tp_gpu_info tp_gpu = {"
+    yield "TP_SHARED const tp_gpu_info tp_gpu = {"
     yield f"    {len(functions)}, {len(nodes)}, tp_functions,"
     yield f"    {c_text.array('const char *const', nodes)},{text(device.prelude)},\n}};"
 
@@ -73,7 +71,7 @@ def _cuda_tables(device: DeviceCode, nodes: Sequence[str]) -> Iterator[str]:
         for f in device.functions
     ]
     major, minor = device.cuda_version
-    yield "static const tp_gpu_info tp_gpu = {"
+    yield "TP_SHARED const tp_gpu_info tp_gpu = {"
     yield f"    {len(functions)}, {len(device.images[0].units)}, {len(images)}, {len(nodes)},"
     yield f"    {c_text.array('const tp_device_function', functions)},"
     yield f"    {c_text.array('const tp_device_image', images)},"

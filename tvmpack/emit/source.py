@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tvmpack import bounds, dims
 from tvmpack.dims import Dim, Symbol
@@ -20,6 +21,8 @@ from tvmpack.emit.params import ParamsLayout
 from tvmpack.program import Call, Entry, Kernel, Program, Tensor, kernel_symbol
 
 HEADER_NAME = "api.h"
+# Limits are rounded up from these, so that one more function seldom needs another runtime.
+_USUAL_LIMITS = {"TENSORS": 16, "AXES": 64, "SYMBOLS": 8, "SLOTS": 16, "ARGUMENTS": 16}
 _API = (
     "open", "open_memory", "close", "error", "run", "enqueue", "sync", "signature",
     "resolve", "output_shape", "threads", "arena_size", "set_trace", "set_watch",
@@ -46,8 +49,25 @@ def _callable_names(program: Program) -> list[str]:
     return [*(entry.name for entry in program.entries), *program.dispatchers()]
 
 
+def may_be_apart(program: Program, static: bool) -> bool:
+    """Whether the runtime can be a unit of its own. Its short way to an offload must be inlined."""
+    return not (static or program.offloads or program.vendor_libraries)
+
+
+def runtime_text(program: Program) -> str:
+    """The runtime as a unit of its own. It is the same for most libraries of one name."""
+    api = header.header_text(replace(program, entries=()))
+    lines = [*_macros(program, static=False, apart=True), api, '#include "runtime.h"']
+    return "\n".join([*lines, '#include "runtime.c"\n'])
+
+
 def source_text(
-    program: Program, params: ParamsLayout, params_file: str, *, static: bool = False
+    program: Program,
+    params: ParamsLayout,
+    params_file: str,
+    *,
+    static: bool = False,
+    apart: bool = False,
 ) -> str:
     """A static library has no adapters for other loaders: their names would clash in a program."""
     writer = _Writer(program, params)
@@ -57,14 +77,15 @@ def source_text(
         if not kernel.region
     ]
     sections = [
-        writer.preamble(static),
+        _macros(program, static, apart),
+        iter([f'#include "{HEADER_NAME}"\n#include "runtime.h"']),
         *([gpu_source.tables(program, program.device)] if program.device else kernels),
         *([offload_source.declarations(program)] if program.offloads else []),
         *(writer.entry(entry) for entry in program.entries),
         writer.library(params_file),
         writer.typed_functions(),
         *([] if static else [writer.adapters()]),
-        iter(['#include "runtime.c"']),
+        *([] if apart else [iter(['#include "runtime.c"'])]),
     ]
     return "\n\n".join("\n".join(section) for section in sections) + "\n"
 
@@ -82,37 +103,40 @@ def params_identity_text(program: Program, params: ParamsLayout) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _macros(program: Program, static: bool, apart: bool) -> Iterator[str]:
+    entries, kernels = program.entries, program.kernels
+    signatures = [entry.inputs + entry.outputs for entry in entries]
+    limits = {
+        "TENSORS": [
+            *map(len, signatures),
+            *(len(kernel.dtypes) for kernel in kernels),
+            *(len(node.tensors) for node in graph_json.classic_functions(program)),
+        ],
+        "AXES": [sum(len(t.shape) for t in tensors) for tensors in signatures],
+        "SYMBOLS": [len(entry.sizes) for entry in entries],
+        "SLOTS": [len(entry.slots) for entry in entries],
+        "ARGUMENTS": [max(len(k.dtypes), k.sizes) for k in kernels if program.device],
+    }
+    # On Windows the first would bring in a copy of printf, which the system already has.
+    yield "#ifndef _WIN32\n#define _GNU_SOURCE\n#define _FILE_OFFSET_BITS 64\n#endif"
+    yield f"#define TP_API(suffix) {program.name}_##suffix"
+    for what, counts in limits.items():
+        most = max([1, *counts])
+        rounded = max(_USUAL_LIMITS[what], 1 << (most - 1).bit_length())
+        yield f"#define TP_MAX_{what} {rounded if apart else most}"
+    yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in kernels))}"
+    yield f"#define TP_ROUTINES {int(any(kernel.routine for kernel in kernels))}"
+    yield f"#define TP_GPU {int(bool(program.device))}"
+    yield f"#define TP_OFFLOADS {len(program.offloads)}"
+    if program.device:
+        yield from gpu_source.macros(program)
+    yield from ["#define TP_STATIC 1"] * static + ["#define TP_APART 1"] * apart
+
+
 class _Writer:
     def __init__(self, program: Program, params: ParamsLayout) -> None:
         self.program, self.params = program, params
         self._node = 0  # counts the calls of all entries
-
-    def preamble(self, static: bool) -> Iterator[str]:
-        entries = self.program.entries
-        signatures = [entry.inputs + entry.outputs for entry in entries]
-        limits = {
-            "TENSORS": [
-                *map(len, signatures),
-                *(len(k.dtypes) for k in self.program.kernels),
-                *(len(node.tensors) for node in graph_json.classic_functions(self.program)),
-            ],
-            "AXES": [sum(len(t.shape) for t in tensors) for tensors in signatures],
-            "SYMBOLS": [len(entry.sizes) for entry in entries],
-            "SLOTS": [len(entry.slots) for entry in entries],
-        }
-        # On Windows the first would bring in a copy of printf, which the system already has.
-        yield "#ifndef _WIN32\n#define _GNU_SOURCE\n#define _FILE_OFFSET_BITS 64\n#endif"
-        yield f"#define TP_API(suffix) {self.program.name}_##suffix"
-        yield from (f"#define TP_MAX_{what} {max(1, *counts)}" for what, counts in limits.items())
-        yield f"#define TP_FOREIGN {int(any(kernel.foreign for kernel in self.program.kernels))}"
-        yield f"#define TP_ROUTINES {int(any(kernel.routine for kernel in self.program.kernels))}"
-        yield f"#define TP_GPU {int(bool(self.program.device))}"
-        yield f"#define TP_OFFLOADS {len(self.program.offloads)}"
-        if self.program.device:
-            yield from gpu_source.macros(self.program)
-        if static:
-            yield "#define TP_STATIC 1"
-        yield f'#include "{HEADER_NAME}"\n#include "runtime.h"'
 
     def kernel(self, number: int, kernel: Kernel) -> Iterator[str]:
         levels = range(len(self.program.levels))
@@ -248,7 +272,7 @@ class _Writer:
         levels = [c_text.string(" ".join(level.features)) for level in self.program.levels]
         known = f"{self.program.name}_known"
         yield f"extern const char {known}_fingerprint[];\nextern const uint64_t {known}_checksum[];"
-        yield "static const tp_library_info tp_library = {"
+        yield "TP_SHARED const tp_library_info tp_library = {"
         yield f"    {c_text.string(params_file)}, {known}_fingerprint,"
         yield f"    {self.params.size}u, {known}_checksum,"
         yield f"    {len(self.program.entries)}, tp_entries,"

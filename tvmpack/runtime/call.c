@@ -31,7 +31,7 @@ static int tp_execute(tp_run *run, int (*body)(tp_run *), const int64_t *slots, 
     return status;
 }
 
-static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count) {
+TP_SHARED int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count) {
     if (!model)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the handle is NULL");
     tp_binding binding;

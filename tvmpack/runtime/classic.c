@@ -32,7 +32,7 @@ static int tp_classic_run(const tp_node *node, const tp_classic_value *args, con
     return tp_execute(&run, node->run, NULL, 0, node->scratch);
 }
 
-static int tp_classic_call(const tp_node *node, const void *args, const int *codes, int count) {
+TP_SHARED int tp_classic_call(const tp_node *node, const void *args, const int *codes, int count) {
     tp_implicit_calls++;
     int status = tp_classic_run(node, args, codes, count);
     tp_implicit_calls--;

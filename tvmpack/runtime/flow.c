@@ -1,12 +1,12 @@
 /* Sizes that an entry finds while it runs, on which its branches and loops also depend. */
 
-static int tp_unsuitable(const tp_run *run, const char *requirement) {
+TP_SHARED int tp_unsuitable(const tp_run *run, const char *requirement) {
     return tp_fail(TVMPACK_BAD_ARGUMENT, "%s: the inputs do not suit the model: %s", run->entry,
                    requirement);
 }
 
-static int tp_set_size(tp_run *run, int32_t index, int64_t value, int64_t low, int64_t high,
-                       const char *name) {
+TP_SHARED int tp_set_size(tp_run *run, int32_t index, int64_t value, int64_t low, int64_t high,
+                          const char *name) {
     if (value < low || value > high)
         return tp_fail(TVMPACK_BAD_ARGUMENT,
                        "%s: the inputs give %s = %" PRId64 ", outside its range %" PRId64
@@ -15,8 +15,8 @@ static int tp_set_size(tp_run *run, int32_t index, int64_t value, int64_t low, i
     return 0;
 }
 
-static int tp_read_size(TP_OPTIONAL tp_run *run, const void *tensor, int64_t position,
-                        int64_t *value) {
+TP_SHARED int tp_read_size(TP_OPTIONAL tp_run *run, const void *tensor, int64_t position,
+                           int64_t *value) {
     const char *element = (const char *)tensor + position * (int64_t)sizeof *value;
 #if TP_GPU
     TP_TRY(tp_queue_download(run->model->queue, value, element, sizeof *value));

@@ -81,8 +81,8 @@ void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int
     tp_fail(TVMPACK_BAD_ARGUMENT, "%s: %s", kind, message.text);
 }
 
-static int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,
-                             int32_t count) {
+TP_SHARED int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,
+                                int32_t count) {
     tp_ffi_any args[TP_MAX_TENSORS], result = {0};
     for (int32_t i = 0; i < count; i++)
         args[i] = (tp_ffi_any){.type = TP_DLTENSOR_POINTER, .value.pointer = &tensors[i]};

@@ -105,7 +105,7 @@ static int tp_ffi_run(const char *name, const tp_ffi_any *args, int32_t count) {
     return tp_enqueue(tp_implicit_models[device], name, tensors, count, stream);
 }
 
-static int tp_ffi_call(const char *name, const void *args, int32_t count) {
+TP_SHARED int tp_ffi_call(const char *name, const void *args, int32_t count) {
     tp_implicit_calls++;
     int status = tp_ffi_run(name, args, count);
     tp_implicit_calls--;

@@ -174,8 +174,8 @@ static void tp_end_trace(tp_run *run, double start) {
     run->calls_done++;
 }
 
-static int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *const *tensors,
-                     const int64_t *sizes, int64_t work) {
+TP_SHARED int tp_launch(tp_run *run, const char *node, tp_kernel kernel, void *const *tensors,
+                        const int64_t *sizes, int64_t work) {
     tp_model *model = run->model;
     double start = tp_begin_trace(run);
     int64_t parts = tp_min(work / TP_WORK_PER_PART, model->threads * TP_PARTS_PER_THREAD);

@@ -9,6 +9,7 @@
  *   TP_GPU          1 if the kernels are for a GPU
  *   TP_OFFLOADS     how many offloads it calls; the source then defines `tp_offloads`
  *   TP_STATIC       defined for a static library, which has no file of its own and no adapters
+ *   TP_APART        defined where runtime.c is a unit of its own, which libraries can then share
  */
 #ifndef TP_RUNTIME_H
 #define TP_RUNTIME_H
@@ -17,6 +18,14 @@
 #include <stdint.h>
 
 #define TP_OPTIONAL __attribute__((unused))
+/* For what the generated source and the runtime use of each other. */
+#ifdef TP_APART
+#define TP_SHARED __attribute__((visibility("hidden")))
+#define TP_DECLARED extern TP_SHARED
+#else
+#define TP_SHARED TP_OPTIONAL static
+#define TP_DECLARED static
+#endif
 #define TP_ALIGNMENT 64
 #define TP_MAX_THREADS 1024
 #define TP_TRY(call)                 \
@@ -125,7 +134,7 @@ typedef struct {
 } tp_ffi_any;
 enum { TP_DLTENSOR_POINTER = 7 };
 
-static const tp_library_info tp_library;
+TP_DECLARED const tp_library_info tp_library;
 
 /* Sizes stop growing here, so that an absurd one is refused and never wraps around. */
 #define TP_HUGE ((int64_t)1 << 52)
@@ -142,20 +151,20 @@ TP_OPTIONAL static int64_t tp_floordiv(int64_t a, int64_t b) {
 
 /* For entries with branches, loops, or sizes that depend on the data. */
 #define TP_FROM_DATA (-2) /* in a signature's shape */
-TP_OPTIONAL static int tp_unsuitable(const tp_run *run, const char *requirement);
-TP_OPTIONAL static int tp_set_size(tp_run *run, int32_t index, int64_t value, int64_t low,
-                                   int64_t high, const char *name);
+TP_SHARED int tp_unsuitable(const tp_run *run, const char *requirement);
+TP_SHARED int tp_set_size(tp_run *run, int32_t index, int64_t value, int64_t low,
+                          int64_t high, const char *name);
 /* Values past 32 bits become the nearest that fits. */
-TP_OPTIONAL static int tp_read_size(tp_run *run, const void *tensor, int64_t position,
-                                    int64_t *value);
+TP_SHARED int tp_read_size(tp_run *run, const void *tensor, int64_t position,
+                           int64_t *value);
 TP_OPTIONAL static void tp_swap_slots(tp_run *run, int32_t a, int32_t b) {
     char *first = run->slots[a];
     run->slots[a] = run->slots[b], run->slots[b] = first;
 }
 
-TP_OPTIONAL static bool tp_is_watched(const tp_run *run);
-TP_OPTIONAL static int tp_show(tp_run *run, const tp_shown *shown, const char *name,
-                               DLDataType type, int32_t ndim, int64_t *shape, int64_t *strides);
+TP_SHARED bool tp_is_watched(const tp_run *run);
+TP_SHARED int tp_show(tp_run *run, const tp_shown *shown, const char *name,
+                      DLDataType type, int32_t ndim, int64_t *shape, int64_t *strides);
 #define TP_WATCH(show, index, data) \
     TP_TRY(tp_is_watched(run) ? show(run, (tp_shown){index, data, !TP_GPU, NULL}) : 0)
 
@@ -173,27 +182,27 @@ typedef struct {
 #include "gpu/gpu.h"
 #else
 #define TP_MAX_DEVICES 1
-TP_OPTIONAL static int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
-                                 void *const *tensors, const int64_t *sizes, int64_t work);
+TP_SHARED int tp_launch(tp_run *run, const char *node, tp_kernel kernel,
+                        void *const *tensors, const int64_t *sizes, int64_t work);
 #if TP_OFFLOADS
 #include "direct.h"
 #endif
 #endif
-static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
+TP_SHARED int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count);
 #ifndef TP_STATIC
-static int tp_ffi_call(const char *name, const void *args, int32_t count);
+TP_SHARED int tp_ffi_call(const char *name, const void *args, int32_t count);
 #endif
 #if !defined(TP_STATIC) && !TP_GPU
-TP_OPTIONAL static int tp_classic_call(const tp_node *node, const void *args, const int *codes,
-                                       int count);
+TP_SHARED int tp_classic_call(const tp_node *node, const void *args, const int *codes,
+                              int count);
 #endif
 #if TP_ROUTINES
 #include "routines/routines.h"
 #endif
 #if TP_FOREIGN
 typedef int (*tp_packed)(void *handle, void *args, int32_t count, void *result);
-static int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,
-                             int32_t count);
+TP_SHARED int tp_launch_foreign(tp_run *run, const char *node, tp_packed kernel, DLTensor *tensors,
+                                int32_t count);
 #endif
 
 #endif

@@ -1,6 +1,6 @@
 /* Show a layer's result to the caller's function: on the host, and in the model's own layout. */
 
-static bool tp_is_watched(const tp_run *run) { return run->model->watch != NULL; }
+TP_SHARED bool tp_is_watched(const tp_run *run) { return run->model->watch != NULL; }
 
 /* Between the result and its copy in `host`, which has the same layout. */
 static int tp_move_shown(TP_OPTIONAL tp_run *run, const tp_shown *shown, char *host, size_t bytes,
@@ -18,8 +18,8 @@ static int tp_move_shown(TP_OPTIONAL tp_run *run, const tp_shown *shown, char *h
     return 0;
 }
 
-static int tp_show(tp_run *run, const tp_shown *shown, const char *name, DLDataType type,
-                   int32_t ndim, int64_t *shape, int64_t *strides) {
+TP_SHARED int tp_show(tp_run *run, const tp_shown *shown, const char *name, DLDataType type,
+                      int32_t ndim, int64_t *shape, int64_t *strides) {
     DLTensor stored = {NULL, {kDLCPU, 0}, ndim, type, shape, strides, 0};
     size_t bytes = (size_t)tp_extent_of(&stored).bytes;
     char *host = tp_alloc_aligned(TP_ALIGNMENT, bytes + 1);

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from importlib import metadata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tvmpack.cache import cache_folder
+from tvmpack.cache.machine import digest_of
 from tvmpack.errors import ToolchainError
 from tvmpack.triple import Triple, Version, version_text
 
@@ -23,6 +24,11 @@ def program() -> str:
 
 
 def version() -> str:
+    """From its installer's folder if it can, since importlib.metadata is slow to import."""
+    if len(found := [*Path(program()).parent.parent.glob("ziglang-*.dist-info")]) == 1:
+        return f"zig {found[0].stem.partition('-')[2]}"
+    from importlib import metadata
+
     return f"zig {metadata.version('ziglang')}"
 
 
@@ -48,6 +54,11 @@ def variables(work: Path, use_cache: bool = True) -> dict[str, str]:
         "ZIG_GLOBAL_CACHE_DIR": str(shared or work / "zig"),
         "ZIG_LOCAL_CACHE_DIR": str(work / "zig"),
     }
+
+
+def stubs_mark(cc: Sequence[str], environment: Mapping[str, str]) -> Path:
+    """A file that says that the stubs for this command have been made. It is cleared with them."""
+    return Path(environment["ZIG_GLOBAL_CACHE_DIR"], "o", digest_of(repr([version(), *cc])))
 
 
 def _writable(folder: Path) -> Path | None:

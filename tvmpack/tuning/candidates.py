@@ -54,14 +54,6 @@ class _Lowered:
     layers: list[Layers]
 
 
-class _Uncached(OwnCode):
-    def __init__(self) -> None:
-        """No two batches have the same C."""
-
-    def compile(self, linker: Linker, source: Path, header_text: str, hidden: bool) -> Path:
-        return linker.compile(source, hidden=hidden)
-
-
 class _Workshop:
     def __init__(
         self, job: Job, cpu: str | None, is_here: bool, report: Callable[[str], None]
@@ -263,7 +255,7 @@ class _Workshop:
         folder.mkdir()
         with tempfile.TemporaryDirectory() as work:
             linker = Linker(Driver.for_job(job, Path(work)))
-            write_bundle(job, program, objects, linker, _Uncached(), folder, lambda step: None)
+            write_bundle(job, program, objects, linker, OwnCode(linker), folder, lambda step: None)
 
 
 def _site(kind: str, kernel: str, choices: Choices) -> Site:

@@ -157,6 +157,6 @@ static int tp_enqueue(tp_model *model, const char *name, DLTensor *const *tensor
     return status;
 }
 
-static int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count) {
+TP_SHARED int tp_call(tp_model *model, const char *name, DLTensor *const *tensors, int32_t count) {
     return tp_enqueue(model, name, tensors, count, model ? model->stream : NULL);
 }

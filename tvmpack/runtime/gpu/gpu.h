@@ -43,7 +43,7 @@ typedef struct {
     bool replays;             /* unless the options say otherwise */
 } tp_gpu_info;
 #endif
-static const tp_gpu_info tp_gpu;
+TP_DECLARED const tp_gpu_info tp_gpu;
 
 /* A batch of matrices in one of a kernel's tensors, from the innermost axis outwards. */
 typedef struct {
@@ -67,11 +67,11 @@ typedef struct {
 TP_OPTIONAL static bool tp_on_16(const void *address) { return (uintptr_t)address % 16 == 0; }
 
 /* Whether several calls may share a launch. */
-TP_OPTIONAL static bool tp_may_chain(const tp_run *run);
+TP_SHARED bool tp_may_chain(const tp_run *run);
 /* Some functions are for one architecture alone, or are too large for some devices. */
-TP_OPTIONAL static bool tp_gpu_has(const tp_run *run, int32_t function);
-TP_OPTIONAL static int tp_gpu_launch(tp_run *run, int32_t node, tp_grid grid, void *const *tensors,
-                                     int32_t tensor_count, const int64_t *sizes, int32_t size_count);
+TP_SHARED bool tp_gpu_has(const tp_run *run, int32_t function);
+TP_SHARED int tp_gpu_launch(tp_run *run, int32_t node, tp_grid grid, void *const *tensors,
+                            int32_t tensor_count, const int64_t *sizes, int32_t size_count);
 
 /* A call of the vendor's library: two operands and a result. */
 typedef struct {

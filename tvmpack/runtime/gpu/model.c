@@ -128,16 +128,16 @@ static int tp_end_trace(tp_run *run) {
 }
 
 /* A chain needs the arena's counters, and shows neither its stages' times nor their results. */
-static bool tp_may_chain(const tp_run *run) {
+TP_SHARED bool tp_may_chain(const tp_run *run) {
     return run->arena && !run->model->trace && !run->model->watch;
 }
 
-static bool tp_gpu_has(const tp_run *run, int32_t function) {
+TP_SHARED bool tp_gpu_has(const tp_run *run, int32_t function) {
     return tp_queue_has(run->model->queue, function);
 }
 
-static int tp_gpu_launch(tp_run *run, int32_t node, tp_grid grid, void *const *tensors,
-                         int32_t tensor_count, const int64_t *sizes, int32_t size_count) {
+TP_SHARED int tp_gpu_launch(tp_run *run, int32_t node, tp_grid grid, void *const *tensors,
+                            int32_t tensor_count, const int64_t *sizes, int32_t size_count) {
     if (grid.function < 0 || grid.blocks > INT32_MAX)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the sizes are too large for the GPU's kernel of %s",
                        tp_gpu.nodes[node]);

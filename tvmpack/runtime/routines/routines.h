@@ -5,10 +5,12 @@
 enum { TP_FLOAT32, TP_FLOAT64, TP_INT64 };
 enum { TP_ADD, TP_MUL, TP_MIN, TP_MAX, TP_REPLACE };
 
-#define TP_ROUTINE(name)                                                                  \
-    TP_OPTIONAL static void name(void *const *tensors, const int64_t *sizes,              \
-                                 TP_OPTIONAL void *scratch, TP_OPTIONAL int32_t *status, \
-                                 int64_t part, int64_t parts)
+#ifndef TP_SHARED /* in an exported tree */
+#define TP_SHARED TP_OPTIONAL static
+#endif
+#define TP_ROUTINE(name)                                                                       \
+    TP_SHARED void name(void *const *tensors, const int64_t *sizes, TP_OPTIONAL void *scratch, \
+                        TP_OPTIONAL int32_t *status, int64_t part, int64_t parts)
 /* Loops over this part's share of `count` units. */
 #define TP_SHARE(unit, count) \
     for (int64_t unit = (count) * part / parts; unit < (count) * (part + 1) / parts; unit++)

@@ -16,7 +16,8 @@ NAMES = ("context", "workspace", "stream", "attrs")
 
 # Braces around anything but one name are C's own, as are those in its literals and comments.
 _TOKEN = re.compile(
-    r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|/\*.*?\*/|//[^\n]*|\{([A-Za-z_][\w.\[\]-]*)\}""",
+    r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|/\*.*?\*/|//(?:\\\n|[^\n])*"""
+    r"""|\{([A-Za-z_][\w.\[\]-]*)\}|(["']|/\*).*""",
     re.DOTALL,
 )
 _PARTS = re.compile(r"(\w+)(?:\.([\w.]+))?(?:\[(-?[0-9]{1,4})\])?")
@@ -58,6 +59,11 @@ def check(
     tensor_fields = TENSOR_FIELDS + OFFSET_FIELDS * in_buffers
     if in_buffers and "workspace" in names:
         names = [*names, "workspace.byte_offset"]
+    # The C that follows it in the file would become a part of it.
+    if unclosed := [token[2] for token in _TOKEN.finditer(code) if token[2]]:
+        raise InputError(f"an offload's C opens {unclosed[0]} and does not close it", where=where)
+    if code.rstrip().endswith("\\"):
+        raise InputError("an offload's C cannot end in a backslash", where=where)
     if re.search(r"\breturn\b", _TOKEN.sub(" ", code)):
         remedy = 'It would skip the calls after it. Use "if", or "status: true" to fail.'
         raise InputError('an offload\'s C cannot "return"', where=where, remedy=remedy)

@@ -17,10 +17,18 @@ from rich.table import Table
 
 from tvmpack.errors import TvmpackError
 
+# Controls, the marks that turn the direction of text, line separators, and halves of characters.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """Names come from models, and must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda m: ascii(m[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Nor may a name pass for a line of ours."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def note(text: str) -> None:
@@ -36,7 +44,7 @@ def print_error(error: TvmpackError) -> None:
     # It may stand before or after the command, and errors outlive the parser's context.
     if "--debug" in sys.argv:
         note(error.trace or "".join(traceback.format_exception(error)))
-    note(f"error: {error}")
+    note(re.sub(r"\n(?!  )", "\n  ", f"error: {error}"))
 
 
 def distinct(failures: dict[str, TvmpackError]) -> list[TvmpackError]:
@@ -74,7 +82,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
             heading.lstrip(">"), justify="right" if ">" in heading else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
+        table.add_row(*(one_line(str(cell)) for cell in row))
     width = None if sys.stdout.isatty() else 1000
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
@@ -104,6 +112,7 @@ def progress() -> Iterator[Callable[[str, str], None]]:
         def update(target: str, step: str) -> None:
             if target not in tasks:
                 tasks[target] = display.add_task("", total=1)
-            display.update(tasks[target], description=f"{target}: {step}", completed=step == "done")
+            text = one_line(f"{target}: {step}")
+            display.update(tasks[target], description=text, completed=step == "done")
 
         yield update

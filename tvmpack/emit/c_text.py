@@ -37,12 +37,12 @@ def identifier(text: str) -> str:
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names, with a number added to each that is already in use."""
-    used, result = set(taken), []
+    used, result, numbers = set(taken), [], dict[str, int]()
     for name in names:
-        candidate, number = name, 1
+        candidate = name
         while candidate in used:
-            number += 1
-            candidate = f"{name}_{number}"
+            numbers[name] = numbers.get(name, 1) + 1
+            candidate = f"{name}_{numbers[name]}"
         used.add(candidate)
         result.append(candidate)
     return result

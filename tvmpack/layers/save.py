@@ -18,7 +18,8 @@ from tvmpack.layers.record import Record
 from tvmpack.layers.recording import Recording, write_recording
 from tvmpack.layers.replay import Expected, Run
 from tvmpack.loader import samples
-from tvmpack.recipe.document import Document, shell_words
+from tvmpack.recipe.document import Document
+from tvmpack.recipe.flags import shell_words
 from tvmpack.verify.estimate import Estimate
 
 _LAYER = "layer"

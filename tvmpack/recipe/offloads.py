@@ -13,7 +13,7 @@ from tvmpack.emit.c_text import distinct, identifier
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import Offload, PluginSource, Rule, Snippet, VendorFile, VendorLibrary
 from tvmpack.recipe import schema
-from tvmpack.recipe.document import Document, Key, located
+from tvmpack.recipe.document import Document, Key, located, path_mistake
 from tvmpack.recipe.variables import expand
 from tvmpack.toolchain import binaries
 from tvmpack.triple import Triple
@@ -153,13 +153,14 @@ class _Resolver:
         path = self._path(text)
         if self.need_files and not os.path.isfile(path):
             remedy = f"Relative paths start at the recipe's folder. {remedy}".strip()
-            raise self.document.error(key, f"the {what} {path} is not a file", remedy)
+            message = f"the {what} {path} is not a file"
+            raise self.document.error(key, message, path_mistake(text) or remedy)
         return path
 
     def _folder(self, key: Key, text: str) -> Path:
         path = self._path(text)
         if self.need_files and not os.path.isdir(path):
-            remedy = "Relative paths start at the recipe's folder."
+            remedy = path_mistake(text) or "Relative paths start at the recipe's folder."
             raise self.document.error(key, f"{path} is not a folder", remedy)
         return path
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import unicodedata
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tvmpack import limits
 from tvmpack.errors import InputError, TvmpackError, suggest
 from tvmpack.job import (
     CpuTarget,
@@ -25,7 +27,7 @@ from tvmpack.job import (
     model_source,
 )
 from tvmpack.recipe import schema
-from tvmpack.recipe.document import Document, Key, located
+from tvmpack.recipe.document import Document, Key, located, path_mistake
 from tvmpack.recipe.gpu_targets import parse_gpu_target
 from tvmpack.recipe.offloads import check_offload_names, resolve_offloads
 from tvmpack.recipe.overrides import override
@@ -36,7 +38,6 @@ from tvmpack.toolchain import bundled
 from tvmpack.triple import Triple, Version, parse_version, version_text
 
 _IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
-_FILE_NAME = r"\w[\w.+@ =-]{0,150}"
 _SHARED_NAMES = {"linux": "lib{name}.so", "macos": "lib{name}.dylib", "windows": "{name}.dll"}
 
 
@@ -56,9 +57,36 @@ def load_jobs(
     """
     document = Document(Path(recipe))
     override(document, settings)
+    _check_counts(document)
     if failures is None:
         return _Resolver(document, only, need_sources).jobs(out)
     return _each_target(document, only, need_sources, out, failures)
+
+
+def _check_counts(document: Document) -> None:
+    """Before anything is done for each target or entry."""
+
+    def part(data: Any, key: str) -> dict[str, Any]:
+        found = data.get(key) if isinstance(data, dict) else None
+        return found if isinstance(found, dict) else {}
+
+    functions = part(document.data, "functions").values()
+    entries = [len(part(function, "variants")) or 1 for function in functions]
+    own = [sum(len(part(f, key)) for key in ("args", "inputs", "dims")) for f in functions]
+    inherited = sum(map(operator.mul, entries, own))
+    for key, what, count, most in [
+        ("targets", "targets", len(part(document.data, "targets")), limits.TARGETS),
+        ("functions", "entries", sum(entries), limits.ENTRIES),
+        ("functions", "values that variants inherit", inherited, limits.RECIPE_VALUES),
+    ]:
+        if count > most:
+            message = f"the recipe has {count:,} {what}, and may have {most:,}"
+            raise document.error((key,), message, "Divide it into several recipes.")
+
+
+def _is_file_name(text: str) -> bool:
+    plain = re.fullmatch(r"\w[\w.+@ =-]{0,150}", text)
+    return bool(plain) and len(text.encode()) <= limits.FILE_NAME_BYTES
 
 
 def _each_target(
@@ -160,12 +188,12 @@ class _Resolver:
                 remedy = suggest(wanted, recipe.targets, "targets")
                 raise InputError(f'the recipe has no target "{wanted}"', remedy=remedy)
         check_offload_names(self.document, recipe)
-        root = located(self.folder, recipe.out) if out is None else Path(out).absolute()
+        root = self._written(("out",), recipe.out) if out is None else Path(out).absolute()
         return [self._job(name, key, root) for key in recipe.targets if not only or key in only]
 
     def _job(self, name: str, target_name: str, root: Path) -> Job:
         key, settings = ("targets", target_name), self.recipe.targets[target_name]
-        if not re.fullmatch(_FILE_NAME, target_name):
+        if not _is_file_name(target_name):
             remedy = "Use letters, digits, dots, dashes and underscores."
             raise self.document.error(key, f'target "{target_name}" cannot name a folder', remedy)
         definition = None
@@ -190,6 +218,7 @@ class _Resolver:
         )
         files = self._files(name, target_name, entries, target.triple.system, static)
         tuning = settings.tuning or self.recipe.tuning
+        tuning_key = (*key, "tuning") if settings.tuning else ("tuning",)
         return Job(
             name=name,
             target_name=target_name,
@@ -203,7 +232,7 @@ class _Resolver:
             static=static,
             gpu=gpu,
             offloads=offloads,
-            tuning=located(self.folder, tuning) if tuning else None,
+            tuning=self._written(tuning_key, tuning) if tuning else None,
         )
 
     def _target(
@@ -326,12 +355,20 @@ class _Resolver:
             raise self.document.error(key, '"python" must be file.py:callable')
         return PythonSource(self._existing(key, file, "Python file"), name, tuple(args.items()))
 
+    def _written(self, key: Key, text: str) -> Path:
+        """A path that need not exist yet, so a mistake in it would not show."""
+        path = located(self.folder, text)
+        if not os.path.exists(path) and (remedy := path_mistake(text)):
+            raise self.document.error(key, f"cannot use the path {text!r}", remedy)
+        return path
+
     def _existing(self, key: Key, text: str, what: str) -> Path:
         path = located(self.folder, text)
         if self.need_sources and not os.path.isfile(path):
-            nearby = sorted(p.name for p in path.parent.glob("*") if p.suffix == path.suffix)
+            beside = path.parent.glob("*") if os.path.isdir(path.parent) else ()
+            nearby = sorted(p.name for p in beside if p.suffix == path.suffix)
             remedy = suggest(path.name, nearby, "files there") if nearby else ""
-            remedy = remedy or "Relative paths start at the recipe's folder."
+            remedy = path_mistake(text) or remedy or "Relative paths start at the recipe's folder."
             raise self.document.error(key, f"the {what} {path} is not a file", remedy)
         return path
 
@@ -344,7 +381,7 @@ class _Resolver:
             text = usual if text is None else text
             text = text.replace("{name}", name).replace("{target}", target)
             text = text.replace("{entry}", entry) if entry else text
-            if not re.fullmatch(_FILE_NAME, text):
+            if not _is_file_name(text):
                 remedy = "Leave folders out. It may use {name}, {target} and, for graph, {entry}."
                 raise self.document.error(
                     ("files", part), f'"{text}" is no plain file name', remedy

@@ -18,7 +18,8 @@ from pydantic_core import PydanticCustomError
 
 from tvmpack.dims import MAX_DIM
 from tvmpack.errors import suggest
-from tvmpack.recipe.document import Document, Key, shell_words
+from tvmpack.recipe.document import Document, Key
+from tvmpack.recipe.flags import compiler_flags, shell_words
 
 
 def _whole(value: Any) -> int | None:
@@ -40,11 +41,21 @@ def _axis(value: Any) -> int | str | None:
     raise ValueError(f"an axis must be a size, a dimension's name or -1, not {value!r}")
 
 
+def _axes(text: str) -> list[str]:
+    """Names may hold an x or a space, so those part axes only where that is plain."""
+    text = " ".join(text.strip().strip("()[]").split()).rstrip(",")
+    crosses = r"[×*]| x |(?<=[0-9?]) ?x|x ?(?=[0-9?-])|(?<=[0-9])X(?=[0-9])|(?<=[A-Z])x(?=[A-Z])"
+    parts = re.split("," if "," in text else crosses, text) if text else []
+    if len(parts) == 1 and "," not in text:
+        parts = re.split(r"(?<=[\w?]) (?=(?:[0-9]+|\?|-1)(?: |$))", text)
+    return [part.strip() for part in parts]
+
+
 def _shape(value: Any) -> Any:
-    if isinstance(value, str):
-        text = value.strip().strip("()[]").strip().rstrip(",")
-        crosses = r"\s*×\s*|(?<=[0-9?])\s*x\s*|\s*x\s*(?=[0-9?-])"
-        value = re.split(r"\s*,\s*" if "," in text else crosses, text) if text else []
+    # YAML takes [1x3x224] for a list of one.
+    if isinstance(value, list) and len(value) == 1 and re.match(r"-?[1-9]", str(value[0])):
+        value = value[0] if isinstance(value[0], str) else value
+    value = _axes(value) if isinstance(value, str) else value
     if not isinstance(value, list):
         raise ValueError("it must be a list of axes, such as [batch, 3, 224, 224]")
     return [_axis(axis) for axis in value]
@@ -68,7 +79,14 @@ def _words(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if type(value) in (int, float) else value
+
+
+def _status(value: Any) -> Any:
+    words = {"yes": True, "on": True, "no": False, "off": False}
+    return value if isinstance(value, bool) else words.get(str(value), str(value))
 
 
 def _number(value: Any) -> Any:
@@ -120,6 +138,7 @@ Shape = Annotated[
 Range = Annotated[tuple[int, int], BeforeValidator(_range), _json("integer", "string", "null")]
 _TEXTS = _json("array", "string", items={"type": "string"})
 Words = Annotated[list[str], BeforeValidator(_words), _TEXTS]
+Flags = Annotated[list[str], BeforeValidator(compiler_flags), _TEXTS]
 Names = Annotated[list[str], BeforeValidator(_names), _TEXTS]
 Precision = Literal["exact", "tf32", "bf16", "fp16"]
 OptLevel = Annotated[Literal[0, 1, 2, 3], BeforeValidator(_number)]
@@ -132,7 +151,7 @@ Pattern = Annotated[list[int | str | None], BeforeValidator(_pattern)]
 _BY_TENSOR = BeforeValidator(_by_tensor), _json("array", "string", "integer", "object")
 Status = Annotated[
     bool | str,
-    BeforeValidator(lambda value: value if isinstance(value, bool) else str(value)),
+    BeforeValidator(_status),
     _json("boolean", "string", "integer"),
 ]
 
@@ -221,8 +240,8 @@ class Toolchain(Section):
     sysroot: str | None = Field(
         default=None, description="The root of the target's headers and libraries."
     )
-    cflags: Words = Field(default=[], description="More flags for compiling.")
-    ldflags: Words = Field(default=[], description="More flags for linking.")
+    cflags: Flags = Field(default=[], description="More flags for compiling.")
+    ldflags: Flags = Field(default=[], description="More flags for linking.")
     env: Variables = Field(default={}, description="Environment variables for the compiler.")
     env_script: str | None = Field(
         default=None, description="An SDK's script that sets CC, such as environment-setup-*."
@@ -265,8 +284,8 @@ class VendorParts(Section):
     device_libraries: Paths = Field(
         default=[], description="Shared ones that the device has: files, or names as for -l."
     )
-    cflags: Words = Field(default=[], description="More flags for the calls, .c and .cc files.")
-    nvcc_flags: Words = Field(default=[], description="More flags for .cu files.")
+    cflags: Flags = Field(default=[], description="More flags for the calls, .c and .cc files.")
+    nvcc_flags: Flags = Field(default=[], description="More flags for .cu files.")
 
 
 def _as_call(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget
 from tvmpack.recipe import machine_options
-from tvmpack.recipe.document import shell_words
+from tvmpack.recipe.flags import shell_words
 from tvmpack.triple import Triple
 
 _USED = ("mtriple", "mcpu", "mattr", *machine_options.NAMES)
@@ -66,7 +66,12 @@ def _machine(triple: Triple, options: dict[str, Any], where: str) -> tuple[str, 
         raise InputError(str(reason), where=where, remedy=remedy) from None
     listed = options.get("mattr", [])
     names = ",".join(map(str, listed)) if isinstance(listed, list) else str(listed)
-    return cpu, features + [f if f[0] in "+-" else f"+{f}" for f in names.replace(",", " ").split()]
+    features += [f if f[0] in "+-" else f"+{f}" for f in names.replace(",", " ").split()]
+    for kind, name in [("CPU", cpu or "none"), *(("feature", feature) for feature in features)]:
+        if not re.fullmatch(r"[-+]?\w[\w.-]*", name, re.ASCII):
+            remedy = "Write them as in -mcpu=cortex-a72 -mattr=+crc,-crypto."
+            raise InputError(f'"{name}" cannot name a {kind}', where=where, remedy=remedy)
+    return cpu, features
 
 
 def _triple(text: Any, where: str) -> Triple:
@@ -87,12 +92,16 @@ def read_options(target: Any, where: str) -> dict[str, Any]:
     if isinstance(target, str):
         try:
             target = json.loads(target) if target.lstrip().startswith("{") else _from_string(target)
-        except ValueError as reason:
+        except (ValueError, RecursionError) as reason:
             raise InputError(f"cannot read the target: {reason}", where=where) from None
     if not isinstance(target, dict):
         raise InputError(
             'a target must be text, such as "llvm -mcpu=native", or a mapping', where=where
         )
+    # As elsewhere in a recipe, a key with nothing after it counts as absent.
+    target = {
+        name: value for name, value in target.items() if not (name in _USED and value is None)
+    }
     kind = str(target.get("kind") or target.get("tag") or "")
     if "/" in kind:
         from tvmpack import worker
@@ -112,6 +121,8 @@ def read_options(target: Any, where: str) -> dict[str, Any]:
     for name in target:
         if name not in _USED + _IGNORED:
             remedy = suggest(name, _USED, "options")
+            if name.startswith(("+", "-")) and target[name] is None:
+                remedy = "Inside {…} a comma ends a value, so put quotes around the features."
             raise InputError(
                 f'the target option "{name}" is not supported', where=where, remedy=remedy
             )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvmpack import limits
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import CpuTarget, Toolchain
 from tvmpack.recipe import schema
@@ -60,7 +61,7 @@ class _Layer:
             words = self.parse(key, words[0])  # an SDK's $CC has flags, inside a list too
         # A variable that is empty leaves an empty word, which a compiler takes for a file's name.
         words = [filled(word) for word in words if word]
-        if words and "/" in words[0]:
+        if words and re.search(r"[/\\]", words[0]):
             words[0] = str(self.path(words[0]))
         return tuple(words)
 
@@ -171,5 +172,8 @@ def _extended(layer: _Layer, recipe: Document | None) -> tuple[_Layer, ...]:
         if any(base.at == x.at and base.document.path.samefile(x.document.path) for x in layers):
             where = layer.document.where(key)
             raise InputError("toolchains extend each other in a circle", where=where)
+        if len(layers) == limits.RECIPE_DEPTH:
+            message = f"more than {limits.RECIPE_DEPTH} toolchains extend each other"
+            raise InputError(message, where=layer.document.where(key))
         layers.append(layer := base)
     return tuple(layers)

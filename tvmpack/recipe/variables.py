@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from tvmpack.recipe.document import Document, Key, typed
+from tvmpack.recipe.document import Document, Key, is_argument, typed
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^{}]*))?\}")
 
@@ -36,4 +36,4 @@ def expand(document: Document, key: Key, value: Any) -> Any:
 
     text = _VARIABLE.sub(lookup, value)
     # No schema says that an argument is a number, so it is read as if it had been typed there.
-    return typed(text, key) if text and "args" in key and _VARIABLE.fullmatch(value) else text
+    return typed(text, key) if text and is_argument(key) and _VARIABLE.fullmatch(value) else text

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import inspect
 import sys
 import traceback
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from tvmpack.cache import watch
-from tvmpack.compiler.frontends.python import statements
+from tvmpack.compiler.frontends.python import arguments, statements
 from tvmpack.errors import CompileError, InputError, suggest
 from tvmpack.job import EntrySpec, PythonSource
 
@@ -48,12 +47,11 @@ def user_function(spec: EntrySpec) -> TirFunction | RelaxFunction:
             )
         made = getattr(module, source.callable)
         if source.args or not isinstance(made, tirx.PrimFunc | tvm.IRModule | relax.Function):
-            _check_arguments(spec, source, made)
-            made = made(**dict(source.args))
+            made = made(**arguments.for_call(spec, source, made))
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise _raised(label, where, source.path, error) from error
+        raise _raised(label, where, source, error) from error
     try:
         return _normalised(made, spec.function)
     except _Unusable as reason:
@@ -86,25 +84,13 @@ def _module(path: Path) -> ModuleType:
     return module
 
 
-def _check_arguments(spec: EntrySpec, source: PythonSource, function: Any) -> None:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
-    for name, _ in source.args:
-        if name not in parameters:
-            raise InputError(
-                f'{source.callable} has no argument "{name}"',
-                where=spec.places.get(f"args.{name}", ""),
-                remedy=suggest(name, parameters, "arguments"),
-            )
-
-
-def _raised(label: str, where: str, path: Path, error: BaseException) -> InputError:
-    frames = traceback.extract_tb(error.__traceback__)
+def _raised(label: str, where: str, source: PythonSource, error: BaseException) -> InputError:
+    frames, path = traceback.extract_tb(error.__traceback__), source.path
     own = [f"{f.filename}:{f.lineno}   {f.line}" for f in frames if Path(f.filename) == path]
     text = str(error).strip()[-600:]
     message = f"{label} raised {type(error).__name__}" + (f": {text}" if text else "")
-    return InputError(message, where=where, detail="".join(own[-1:]))
+    remedy = arguments.remedy_for_text(source)
+    return InputError(message, where=where, detail="".join(own[-1:]), remedy=remedy)
 
 
 def _normalised(made: Any, function_name: str) -> TirFunction | RelaxFunction:

@@ -1,0 +1,76 @@
+"""A recipe's `args` as its callable means them. YAML leaves `no` and "8" as text."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tvmpack.errors import InputError, suggest
+from tvmpack.job import EntrySpec, PythonSource
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _SeemsFalse(str):
+    """Text such as "no", which Python would take for true."""
+
+    mistake: InputError
+
+    def __bool__(self) -> bool:
+        raise self.mistake
+
+
+def for_call(spec: EntrySpec, source: PythonSource, function: Any) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    arguments = {}
+    for name, value in source.args:
+        where = spec.places.get(f"args.{name}", "")
+        if name not in parameters and not takes_any:
+            remedy = suggest(name, parameters, "arguments")
+            message = f'{source.callable} has no argument "{name}"'
+            raise InputError(message, where=where, remedy=remedy)
+        kind = _declared_type(parameters, name)
+        arguments[name] = _read(value, kind, name, where) if isinstance(value, str) else value
+    return arguments
+
+
+def remedy_for_text(source: PythonSource) -> str:
+    """For a callable that failed."""
+    for name, value in source.args:
+        if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9][\w.]*", value):
+            return f'Its argument {name} is the text "{value}". Write a number without quotes.'
+    return ""
+
+
+def _declared_type(parameters: Mapping[str, inspect.Parameter], name: str) -> str:
+    """The name of its annotation, or else of its default's type."""
+    if name not in parameters:
+        return ""
+    annotation, default = parameters[name].annotation, parameters[name].default
+    if annotation is inspect.Parameter.empty:
+        return type(default).__name__
+    return str(getattr(annotation, "__name__", annotation)).removesuffix(" | None")
+
+
+def _read(text: str, kind: str, name: str, where: str) -> Any:
+    truth = _TRUTHS.get(text.lower())
+    if kind == "bool" and (truth is not None or text in ("0", "1")):
+        return truth or text == "1"
+    with suppress(ValueError):
+        if kind == "int":
+            return int(text, 0 if re.match("[-+]?0[xob]", text) else 10)
+        if kind == "float":
+            return float(text)
+    if truth is not False or kind == "str":
+        return text
+    word = _SeemsFalse(text)
+    word.mistake = InputError(
+        f'the argument {name} is the text "{text}", which Python takes for true',
+        where=where,
+        remedy="Write false without quotes, or annotate the parameter as bool or str.",
+    )
+    return word

@@ -6,28 +6,20 @@ import ctypes
 import filecmp
 import json
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvmpack import manifest_form
 from tvmpack.errors import BundleError, InputError
 from tvmpack.triple import Triple
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_FIELDS = {
-    "name": str,
-    "library": str,
-    "params": str,
-    "target": dict,
-    "entries": dict,
-    "files": dict,
-}
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
@@ -75,6 +67,14 @@ class Bundle:
         """What each level of its code needs."""
         return [level["features"] for level in self.manifest.get("needs", {}).get("cpus", [])]
 
+    def check_entries(self, ranks: Mapping[str, list[int]]) -> None:
+        """`ranks` are those of each entry's inputs, as the library states them."""
+        for name, stated in ranks.items():
+            entry = self.manifest["entries"].get(name)
+            if not entry or [len(tensor["shape"]) for tensor in entry["inputs"]] != stated:
+                message = f'the library and the manifest of {self.path} disagree on "{name}"'
+                raise BundleError(message, remedy="Copy or build the bundle again.")
+
     def whole_library(self) -> Path:
         """The library's file. A dynamic loader dies of SIGBUS on one that is cut short."""
         path: Path = self.path / self.manifest["library"]
@@ -93,7 +93,7 @@ class Bundle:
         path = Path(location).absolute()
         path = path.parent if path.is_file() else path
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
+            manifest = _read_json(path / MANIFEST)
         except OSError as error:
             inner = sorted(str(found.parent) for found in path.glob(f"*/{MANIFEST}"))
             remedy = (
@@ -101,39 +101,28 @@ class Bundle:
             )
             message = f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror})"
             raise BundleError(message, remedy=remedy) from None
-        except (ValueError, RecursionError):
-            manifest = None
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise BundleError(
                 f"{path} has format version {version}; this tvmpack reads up to {FORMAT_VERSION}",
                 remedy="Upgrade tvmpack, or build the bundle again with this one.",
             )
-        if not isinstance(version, int) or not _is_well_formed(manifest):
-            raise BundleError(f"{path / MANIFEST} is damaged", remedy="Copy or build it again.")
+        damage = manifest_form.damage(manifest) if isinstance(version, int) else "format_version"
+        if damage:
+            detail = f"{damage} is missing or wrong" if manifest else ""
+            remedy = "Copy or build it again."
+            raise BundleError(f"{path / MANIFEST} is damaged", detail=detail, remedy=remedy)
         return Bundle(path, manifest)
 
 
-def _is_well_formed(manifest: dict[str, Any]) -> bool:
-    if not all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items()):
-        return False
-    # The name goes into generated C.
-    if not re.fullmatch(r"[A-Za-z_]\w*", manifest["name"], re.ASCII):
-        return False
-    needs = manifest.get("needs", {})
-    if not isinstance(needs, dict) or not _is_list_of(str, needs.get("libraries", [])):
-        return False
-    levels = needs.get("cpus", [])
-    if not _is_list_of(dict, levels) or not all(
-        _is_list_of(str, v.get("features")) for v in levels
-    ):
-        return False
-    names = [manifest["library"], manifest["params"], *manifest["files"]]
-    return all(name and "\0" not in name and Path(name).name == name for name in names)
-
-
-def _is_list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+def _read_json(path: Path) -> Any:
+    """None if it is not JSON. A pipe or a device in its place might never end."""
+    if path.exists() and not path.is_file() and not path.is_dir():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
 
 
 def _loadable_size(path: Path) -> int:
@@ -158,12 +147,10 @@ def check_replaceable(destination: Path) -> None:
 def _could_be_ours(manifest: Path) -> bool:
     """A damaged manifest may be replaced, but other tools write files of that name too."""
     try:
-        content = json.loads(manifest.read_bytes())
+        content = _read_json(manifest)
     except OSError:
         return False
-    except (ValueError, RecursionError):
-        return True
-    return isinstance(content, dict) and "format_version" in content
+    return content is None or (isinstance(content, dict) and "format_version" in content)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Sized
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -74,7 +75,7 @@ def read_plan(bundle: Bundle) -> Plan:
     name = bundle.manifest.get("plan")
     try:
         if name is None:
-            return _from_graphs(bundle)
+            return _checked(_from_graphs(bundle), bundle)
         content = _read(bundle, name)
         if (version := content["format_version"]) > FORMAT_VERSION:
             message = f"{bundle.path / name} has format version {version}"
@@ -82,8 +83,8 @@ def read_plan(bundle: Bundle) -> Plan:
             raise BundleError(
                 f"{message}; this tvmpack reads up to {FORMAT_VERSION}", remedy=remedy
             )
-        return Plan.model_validate(content)
-    except (LookupError, TypeError, ValueError):
+        return _checked(Plan.model_validate(content), bundle)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
         raise BundleError(f"{bundle.path / MANIFEST} is damaged", remedy=_REBUILD) from None
 
 
@@ -96,8 +97,26 @@ def call_nodes(bundle: Bundle, entry: str) -> list[list[str]]:
     return [[] for _ in range(count)]
 
 
+def _checked(plan: Plan, bundle: Bundle) -> Plan:
+    """Raises unless each number and name stands for something that is there."""
+
+    def check(numbers: Iterable[int], items: Sized) -> None:
+        if not all(0 <= number < len(items) for number in numbers):
+            raise ValueError
+
+    check((number for kernel in plan.kernels.values() for number in kernel.sources), plan.sources)
+    for name, entry in plan.entries.items():
+        uses = [*entry.outputs, *(call.reads + call.writes for call in entry.calls)]
+        check((number for numbers in uses for number in numbers), entry.tensors)
+        check((tensor.slot for tensor in entry.tensors if tensor.slot is not None), entry.slots)
+        outputs = bundle.manifest["entries"][name]["outputs"]
+        has_kernels = all(call.kernel in plan.kernels for call in entry.calls)
+        if not has_kernels or not outputs or len(outputs) != len(entry.outputs):
+            raise ValueError
+    return plan
+
+
 def _read(bundle: Bundle, name: str) -> Any:
-    """A file that has its hash is as tvmpack wrote it."""
     if problem := integrity.problem(bundle.path / name, integrity.recorded(bundle)[name]):
         raise BundleError(f"{bundle.path / name} {problem}", remedy=_REBUILD)
     return json.loads((bundle.path / name).read_bytes())
@@ -122,7 +141,7 @@ def _from_graph(graph: dict[str, Any], inputs: int) -> Entry:
     slots: dict[int, list[str]] = {}
     entry = Entry(tensors=[], calls=[], outputs=[[head] for head in heads], slots=[])
     for position, node in enumerate(graph["nodes"]):
-        writes = list(range(rows[position], rows[position + 1]))
+        writes = list(range(len(dtypes))[rows[position] : rows[position + 1]])
         for number in writes:
             shape, dtype = metadata["shapes"][number], dtypes[number]
             size = " * ".join(f"({factor})" for factor in (itemsize(dtype), *shape))

@@ -235,6 +235,7 @@ class Library(Mapping[str, "Function"]):
         self._api.check(self._api.open(params, byref(self._options), byref(handle)))
 
     def _index(self, signatures: Sequence[Signature]) -> None:
+        self.bundle.check_entries({s.name: [len(t.shape) for t in s.inputs] for s in signatures})
         self.signatures = {signature.name: signature for signature in signatures}
         self._names: dict[str, list[Signature]] = {}
         for signature in self.signatures.values():

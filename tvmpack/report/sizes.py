@@ -32,9 +32,11 @@ def value(size: int | str, dims: Mapping[str, int]) -> int | None:
 @lru_cache(maxsize=1 << 12)
 def _of_text(text: str) -> int | None:
     try:
-        return _of_node(ast.parse(text, mode="eval").body)
-    except (SyntaxError, KeyError, TypeError, ValueError, RecursionError):
+        number = _of_node(ast.parse(text, mode="eval").body)
+    # Python's parser raises MemoryError for what is nested too deeply.
+    except (SyntaxError, KeyError, TypeError, ValueError, RecursionError, MemoryError):
         return None
+    return number if abs(number) < 1 << 63 else None
 
 
 def _of_node(node: ast.expr) -> int:

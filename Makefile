@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models peers gpu cross-tools
+.PHONY: demo test lint bench models peers gpu reliability cross-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/tvmpack build configs/demo.yaml
@@ -32,6 +32,12 @@ models: $(VENV)/.with-torch
 peers: $(VENV)/.with-torch
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python benchmarks/peers.py $(PEERS)
+
+# Each script in reliability/ is a part: PARTS="soak faults" runs those, and OPTIONS go to each.
+PARTS ?= $(basename $(notdir $(shell grep -l __main__ reliability/*.py)))
+reliability: $(VENV)/.installed cross-tools
+	set -e; for part in $(PARTS); do echo "== $$part"; \
+	    PYTHONPATH=tests:tests/cuda $(BIN)/python reliability/$$part.py $(OPTIONS); done
 
 # Without a GPU the tests that need one would skip, so that is an error here. PyPI's PyTorch for
 # Linux is a CUDA build, and brings cuBLAS and cuDNN.
@@ -68,12 +74,13 @@ PROGRAMS := qemu-aarch64 clang ld.lld wine cmake ninja pkg-config jq chromium $(
 PACKAGES := cmake ninja-build pkg-config jq chromium \
     qemu-user clang lld wine wine64 $(CROSS:%=gcc-%) \
     libc6-dev-arm64-cross libc6-dev-armhf-cross libc6-dev-riscv64-cross libopenblas-dev \
-    pocl-opencl-icd ocl-icd-opencl-dev
+    pocl-opencl-icd ocl-icd-opencl-dev libclang-rt-dev
 
 cross-tools:
 	@( for program in $(PROGRAMS); do command -v $$program >/dev/null || exit 1; done; \
 	    for triple in $(CROSS); do [ -f /usr/$$triple/include/stdio.h ] || exit 1; done; \
 	    ls /usr/lib/*/libopenblas.so /usr/lib/*/libOpenCL.so /etc/OpenCL/vendors/pocl.icd \
+	        $$(clang -print-resource-dir)/lib/*/libclang_rt.fuzzer*.a \
 	        >/dev/null 2>&1 ) || { \
 	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 	    $$sudo apt-get update -qq && \

@@ -110,6 +110,7 @@ def compile_program(command, source, program, *bundles):
     for folder in bundles:
         library = next(folder.glob("lib*.so"))
         flags += [f"-I{folder}", f"-L{folder}", f"-l{library.stem[3:]}", f"-Wl,-rpath,{folder}"]
+    flags.append("-lm")
     result = subprocess.run([*command, source, *flags], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     return program
@@ -189,8 +190,8 @@ def open_and_run(seconds):
     return compile_program(command, SOURCES / "open_and_run.c", folder.parent / "run", folder)
 
 
-def flip(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position:][1:]
+def flip(data, position, bit=1):
+    return data[:position] + bytes([data[position] ^ bit]) + data[position:][1:]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,7 @@ def flip(data, position):
         (lambda data: data[:100] + b"\r" + data[100:], "copied as text"),
         (lambda data: flip(data, -1), "checksum"),
         (lambda data: flip(data, 100), "checksum"),
+        (lambda data: flip(flip(data, 103, 0x80), 119, 0x80), "checksum"),
         (lambda data: data[:-16] + data[-8:] + data[-16:-8], "checksum"),
         (lambda data: data.replace(b"__tvmpack.v1.", b"__tvmpack.v2."), "another build"),
         (lambda data: b"", "not a params file"),

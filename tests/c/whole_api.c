@@ -13,6 +13,8 @@
 /* Enough work for several threads. */
 #define ROWS 50000
 
+#include "float_modes.h"
+
 static const char *params_path;
 
 static first_model *opened(int32_t threads) {
@@ -243,6 +245,7 @@ int main(int count, char **arguments) {
     TEST(views);
     TEST(trace_and_arena);
     TEST(threads);
+    TEST(float_modes);
 #ifndef _WIN32
     TEST(fork);
 #endif

@@ -74,7 +74,8 @@ def _tree(job: Job, program: Program, bodies: Sequence[Sequence[str]], work: Pat
 def _add_backend(tree: Tree, program: Program, cpus: Sequence[Cpu]) -> None:
     if not program.device:
         tree.add_support("cpu/threads.h")
-        tree.add("support/pool.h", RUNTIME_FOLDER / "pool.c")
+        for name in ("pool", "float_mode"):
+            tree.add(f"support/{name}.h", RUNTIME_FOLDER / f"{name}.c")
         kernels.add_for_cpu(tree, program, cpus)
     elif program.device.language == "opencl":
         kernels.add_for_opencl(tree, program, program.device)

@@ -259,6 +259,8 @@ static int tp_read_options(const tp_options *given, tp_model **model, tp_options
     if (!model)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the place for the handle is NULL");
     *model = NULL;
+    if (tp_fork_error)
+        return tp_fail(TVMPACK_NO_RESOURCES, "memory ran out while the library was loaded");
     if (given && given->size < sizeof given->size)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "options.size must be set to sizeof options");
     if (given)

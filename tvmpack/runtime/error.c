@@ -1,38 +1,41 @@
-/* Each thread's last error. A key, because `_Thread_local` would make the library
- * depend on the dynamic loader's own file. */
+/* Each thread's last error. */
 
 #define TP_MESSAGE_SIZE 2048
+#define TP_OWN_MESSAGES 16
 
-static tp_key tp_error_key;
-/* No atomic in the runtime is other than a word: some compilers would need libatomic for it. */
-static atomic_int tp_error_key_made;
+/* The first threads to fail get these. They are there when memory has run out, and they go with the
+ * library, whereas one on the heap is lost if its thread outlives the library. */
+static char tp_own_messages[TP_OWN_MESSAGES][TP_MESSAGE_SIZE];
+static atomic_uint tp_own_messages_used;
+static tp_local tp_own_message, tp_heap_message;
+static atomic_int tp_message_was_lost;
 
-__attribute__((constructor)) static void tp_make_error_key(void) {
-    tp_error_key_made = tp_key_make(&tp_error_key, true);
+static char *tp_find_message(void) {
+    char *message = tp_get_local(&tp_own_message);
+    return message ? message : tp_get_local(&tp_heap_message);
 }
 
-static char *tp_error_buffer(void) {
-    if (!tp_error_key_made)
-        return NULL;
-    char *buffer = tp_key_get(tp_error_key);
-    if (!buffer && (buffer = calloc(1, TP_MESSAGE_SIZE)) && !tp_key_set(tp_error_key, buffer)) {
-        free(buffer);
-        return NULL;
-    }
-    return buffer;
+static char *tp_make_message(void) {
+    unsigned used = tp_own_messages_used;
+    while (used < TP_OWN_MESSAGES &&
+           !atomic_compare_exchange_weak(&tp_own_messages_used, &used, used + 1))
+        continue;
+    char *message = used < TP_OWN_MESSAGES ? tp_own_messages[used] : malloc(TP_MESSAGE_SIZE);
+    if (used < TP_OWN_MESSAGES)
+        return tp_set_local(&tp_own_message, false, message) ? message : NULL;
+    if (message && !tp_set_local(&tp_heap_message, true, message))
+        return free(message), NULL;
+    return message;
 }
 
-TP_OPTIONAL static void tp_drop_error_key(void) {
-    if (atomic_exchange(&tp_error_key_made, false)) {
-        free(tp_key_get(tp_error_key));
-        tp_key_set(tp_error_key, NULL);
-        tp_key_drop(tp_error_key);
-    }
+__attribute__((destructor)) static void tp_drop_messages(void) {
+    tp_drop_local(&tp_own_message, false);
+    tp_drop_local(&tp_heap_message, true);
 }
 
 static const char *tp_error(void) {
-    const char *buffer = tp_error_buffer();
-    return buffer ? buffer : "out of memory";
+    const char *message = tp_find_message();
+    return message ? message : tp_message_was_lost ? "out of memory" : "";
 }
 
 /* A message being put together. What does not fit is dropped. */
@@ -63,8 +66,12 @@ static int tp_fail(int status, const char *format, ...) {
     va_start(args, format);
     tp_append_list(&message, format, args);
     va_end(args);
-    char *buffer = tp_error_buffer();
-    if (buffer)
-        memcpy(buffer, message.text, message.length + 1);
+    char *kept = tp_find_message();
+    if (kept || (kept = tp_make_message()))
+        memcpy(kept, message.text, message.length + 1);
+    else
+        tp_message_was_lost = true;
     return status;
 }
+
+static int tp_out_of_memory(void) { return tp_fail(TVMPACK_NO_RESOURCES, "out of memory"); }

@@ -25,6 +25,9 @@ static void tp_after_fork_in_child(void) {
     tp_after_fork();
 }
 
+/* Unless it is 0, a child would wait for threads that it does not have, so nothing may be opened. */
+static int tp_fork_error;
+
 __attribute__((constructor)) static void tp_watch_forks(void) {
-    tp_on_fork(tp_before_fork, tp_after_fork, tp_after_fork_in_child);
+    tp_fork_error = tp_on_fork(tp_before_fork, tp_after_fork, tp_after_fork_in_child);
 }

@@ -76,7 +76,6 @@ __attribute__((destructor)) static void tp_unload(void) {
         }
         free(tp_library_folder);
         tp_library_folder = NULL;
-        tp_drop_error_key();
     }
     tp_unlock(&tp_implicit_lock);
 }

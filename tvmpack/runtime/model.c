@@ -76,7 +76,7 @@ static int tp_create(const tp_options *given, tp_model **out) {
     TP_TRY(tp_choose_level(&level));
     tp_model *model = *out = calloc(1, sizeof *model);
     if (!model)
-        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return tp_out_of_memory();
     tp_mutex_init(&model->lock);
     model->generation = tp_generation;
     model->level = level;
@@ -161,7 +161,9 @@ static void tp_do_part(void *context, int32_t part, int32_t thread) {
     tp_job *job = context;
     int32_t fault = 0;
     char *scratch = job->model->scratch + (size_t)thread * job->model->scratch_size;
+    tp_float_mode mode = tp_use_default_floats();
     job->kernel(job->tensors, job->sizes, scratch, &fault, part, job->parts);
+    tp_restore_floats(mode);
     if (fault)
         atomic_store(&job->fault, fault);
 }

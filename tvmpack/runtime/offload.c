@@ -10,7 +10,7 @@ static int tp_open_offloads(void **states, void *stream) {
     for (int i = 0; i < TP_OFFLOADS; i++) {
         tp_offload_call call = {.state = tp_alloc_aligned(TP_ALIGNMENT, tp_offloads[i]->state_size)};
         if (!call.state)
-            return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+            return tp_out_of_memory();
         memset(call.state, 0, tp_offloads[i]->state_size);
         call.stream = stream;
         const char *failed = tp_offloads[i]->init(&call);

@@ -52,7 +52,7 @@ static void tp_release_params(tp_params *params) {
 
 static int tp_new_params(tp_params **params) {
     if (!(*params = calloc(1, sizeof **params)))
-        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return tp_out_of_memory();
     (*params)->users = 1;
     return 0;
 }
@@ -92,8 +92,8 @@ static int tp_params_from_path(const char *path, tp_params **params) {
     tp_file file = {.size = 0};
     int error = tp_file_open(path, &file);
     if (error)
-        return tp_fail(TVMPACK_BAD_PARAMS, "cannot open the params %s: %s", path,
-                       tp_explain(error).text);
+        return tp_fail(tp_is_shortage(error) ? TVMPACK_NO_RESOURCES : TVMPACK_BAD_PARAMS,
+                       "cannot open the params %s: %s", path, tp_explain(error).text);
     int status = tp_map_params(&file, path, params);
     tp_file_close(&file);
     return status;

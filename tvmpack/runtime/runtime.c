@@ -8,6 +8,8 @@
 
 #include TP_SYSTEM_SOURCE
 
+#include "locals.c"
+
 #include "error.c"
 #include "fork.c"
 
@@ -38,6 +40,7 @@
 #endif
 #else
 #include "cpu.c"
+#include "float_mode.c"
 #include "pool.c"
 
 #include "model.c"

@@ -72,7 +72,7 @@ static int tp_open_cudnn(tp_queue *queue) {
         return tp_fail(TVMPACK_BAD_DEVICE, "cuDNN is not found (%s); add its folder to "
                        "LD_LIBRARY_PATH, or build without -libs=cudnn", names[0]);
     if (!(queue->convolutions = calloc((size_t)tp_gpu.node_count, sizeof *queue->convolutions)))
-        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return tp_out_of_memory();
     return tp_cudnn_check(tp_dnn.open(&queue->cudnn), "starting");
 }
 

@@ -66,7 +66,7 @@ static int tp_load_kernels(tp_device *device) {
     device->modules = calloc((size_t)tp_gpu.unit_count, sizeof(void *));
     device->functions = calloc((size_t)tp_gpu.function_count, sizeof(void *));
     if (!device->modules || !device->functions)
-        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return tp_out_of_memory();
     for (int32_t i = 0; i < tp_gpu.unit_count; i++) {
         int result = image->units[i] ? tp_cu.load_module(&device->modules[i], image->units[i]) : 0;
         if (result == TP_CU_NEWER_PTX)

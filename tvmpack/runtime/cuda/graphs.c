@@ -27,7 +27,7 @@ struct tp_graphs {
 
 static int tp_open_graphs(tp_queue *queue) {
     queue->graphs = calloc(1, sizeof *queue->graphs);
-    return queue->graphs ? 0 : tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+    return queue->graphs ? 0 : tp_out_of_memory();
 }
 
 static void tp_drop_graph(tp_graph *graph) {
@@ -61,7 +61,7 @@ static int tp_note_launch(tp_queue *queue, const tp_cu_kernel_node *kernel, int3
     if (wanted > graph->word_room) {
         void **words = realloc(graph->words, 2 * wanted * sizeof *words);
         if (!words)
-            return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+            return tp_out_of_memory();
         graph->words = words, graph->word_room = 2 * wanted;
     }
     graph->words[graph->word_count++] = newest[0];

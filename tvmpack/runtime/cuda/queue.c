@@ -29,7 +29,7 @@ static int tp_prepare_queue(tp_queue *queue, const tp_options *options) {
 static int tp_queue_open(const tp_options *options, tp_queue **out) {
     tp_queue *queue = *out = calloc(1, sizeof *queue);
     if (!queue)
-        return tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return tp_out_of_memory();
     queue->stream = options->stream;
     bool entered;
     TP_TRY(tp_retain_device(options->device, &queue->device));

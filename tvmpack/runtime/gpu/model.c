@@ -71,7 +71,7 @@ static int tp_create(const tp_options *given, tp_model **out) {
     tp_model *model = *out = status ? NULL : calloc(1, sizeof *model);
     if (!model) {
         tp_queue_close(queue);
-        return status ? status : tp_fail(TVMPACK_NO_RESOURCES, "out of memory");
+        return status ? status : tp_out_of_memory();
     }
     tp_mutex_init(&model->lock);
     model->generation = tp_generation;

@@ -113,8 +113,6 @@ static int tp_cl_check(int result, const char *doing) {
 #define TP_CL(call, doing) TP_TRY(tp_cl_check(tp_cl.call, doing))
 #define TP_CL_INTO(variable) sizeof(variable), &(variable), NULL
 
-static int tp_out_of_memory(void) { return tp_fail(TVMPACK_NO_RESOURCES, "out of memory"); }
-
 /* A platform's or a device's text of any length, to be freed. */
 static int tp_cl_text(int (*about)(void *, TP_CL_QUERY), void *object, unsigned what, char **text) {
     size_t size = 0;

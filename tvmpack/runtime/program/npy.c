@@ -14,7 +14,7 @@ static bool parse_npy_header(const char *header, DLTensor *tensor) {
     char order, kind;
     int size, used = 0;
     if (sscanf(npy_value(header, "'descr'"), "'%c%c%1d'%n", &order, &kind, &size, &used) != 3 ||
-        !used || size < 1 || order == '>' || kind == ' ' || !strchr(npy_kinds, kind))
+        !used || size < 1 || !strchr("<|=", order) || kind == ' ' || !strchr(npy_kinds, kind))
         return false;
     uint8_t code = (uint8_t)(strchr(npy_kinds, kind) - npy_kinds);
     tensor->dtype = (DLDataType){code, (uint8_t)(size * 8), 1};
@@ -51,6 +51,8 @@ static void read_npy(const char *path, DLTensor *tensor) {
     if ((end >= 0 && (uint64_t)(end - here) < bytes) ||
         fread(tensor->data = allocate(bytes), 1, (size_t)bytes, file) != bytes)
         die(BAD_USAGE, "%s is cut short; copy it again", path);
+    if (fgetc(file) != EOF)
+        die(BAD_USAGE, "%s is longer than its shape says; copy it again, and not as text", path);
     fclose(file);
 }
 

@@ -16,6 +16,8 @@ static tp_reason tp_explain(int error) {
     return reason;
 }
 
+static bool tp_is_shortage(int error) { return error == ENOMEM || error == EMFILE || error == ENFILE; }
+
 static double tp_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -47,9 +49,12 @@ static int tp_thread_start(tp_thread *thread) {
     pthread_attr_getstacksize(&attributes, &stack);
     if (stack < TP_LEAST_STACK)
         pthread_attr_setstacksize(&attributes, TP_LEAST_STACK);
-    /* Signals are for the program's own threads. */
+    /* Signals are for the program's own threads, but its handlers must see a crash on this one. */
+    static const int crashes[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS};
     sigset_t all, before;
     sigfillset(&all);
+    for (size_t i = 0; i < sizeof crashes / sizeof *crashes; i++)
+        sigdelset(&all, crashes[i]);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int error = pthread_create(&thread->handle, &attributes, tp_thread_main, thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -59,8 +64,8 @@ static int tp_thread_start(tp_thread *thread) {
 
 static void tp_thread_join(tp_thread *thread) { pthread_join(thread->handle, NULL); }
 static void tp_yield(void) { sched_yield(); }
-static void tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
-    pthread_atfork(before, in_parent, in_child);
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+    return pthread_atfork(before, in_parent, in_child);
 }
 
 static bool tp_key_make(tp_key *key, bool owns) {

@@ -36,6 +36,8 @@ typedef struct {
     char text[256];
 } tp_reason;
 static tp_reason tp_explain(int error);
+/* Whether it says that memory or descriptors have run out. */
+static bool tp_is_shortage(int error);
 
 /* Seconds, on a clock that never goes back. */
 TP_OPTIONAL static double tp_now(void);
@@ -67,7 +69,7 @@ typedef struct {
 TP_OPTIONAL static int tp_thread_start(tp_thread *thread);
 TP_OPTIONAL static void tp_thread_join(tp_thread *thread);
 TP_OPTIONAL static void tp_yield(void);
-static void tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 
 /* A pointer for each thread. If `owns`, it is freed when the thread ends. */
 static bool tp_key_make(tp_key *key, bool owns);

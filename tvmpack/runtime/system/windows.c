@@ -41,6 +41,11 @@ static tp_reason tp_explain(int error) {
     return reason;
 }
 
+static bool tp_is_shortage(int error) {
+    return error == ERROR_NOT_ENOUGH_MEMORY || error == ERROR_OUTOFMEMORY ||
+           error == ERROR_TOO_MANY_OPEN_FILES;
+}
+
 static double tp_now(void) {
     LARGE_INTEGER ticks, frequency;
     QueryPerformanceCounter(&ticks);
@@ -89,8 +94,9 @@ static void tp_thread_join(tp_thread *thread) {
 }
 
 static void tp_yield(void) { SwitchToThread(); }
-static void tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
     (void)before, (void)in_parent, (void)in_child;
+    return 0;
 }
 
 static bool tp_key_make(tp_key *key, bool owns) {

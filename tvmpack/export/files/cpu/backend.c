@@ -1,5 +1,6 @@
 #define _GNU_SOURCE
 #include "common.h"
+#include "float_mode.h"
 #include "threads.h"
 #include "pool.h"
 
@@ -93,7 +94,9 @@ static void do_part(void *context, int32_t part, int32_t thread) {
     job *own = context;
     int32_t fault = 0;
     uint8_t *scratch = (uint8_t *)own->device->arena + thread * own->device->scratch_bytes;
+    tp_float_mode mode = tp_use_default_floats();
     own->kernel(own->call->tensors, own->call->sizes, scratch, &fault, part, own->parts);
+    tp_restore_floats(mode);
     if (fault)
         atomic_store(&own->fault, fault);
 }

@@ -27,6 +27,7 @@ from tvmpack.toolchain import bundled
 from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.linker import Linker
 from tvmpack.toolchain.probe import probe
+from tvmpack.tuning import report as tuning_report
 
 if TYPE_CHECKING:
     from tvmpack.cluster.client import Cluster
@@ -77,6 +78,9 @@ class Builder:
                     self._cluster.stop()
                 worker.stop_all(futures.values())
                 raise
+        uses = {name: built.bundle.manifest.get("tuning") for name, built in results.items()}
+        for warning in tuning_report.warnings({name: use for name, use in uses.items() if use}):
+            self._cache.warn(warning)
         return results, failures
 
     def build(self, job: Job, report: Report) -> Built:

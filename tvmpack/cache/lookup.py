@@ -46,6 +46,8 @@ class Lookup:
         assert self.record
         tools = [self._cache.packages.evidence.get(name, []) for name in self._cache.tools]
         found = [*self.key.files, *self.facts.inputs(self.record)]
+        # Even before it exists, or the first records would cause no build.
+        found += [os.path.normpath(self._job.tuning)] if self._job.tuning else []
         return list(dict.fromkeys([*found, *(file for files in tools for file in files)]))
 
     @property

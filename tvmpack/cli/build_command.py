@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from tvmpack import whole_file
-from tvmpack.cli import build_report, output, tuning_report
+from tvmpack.cli import build_report, output
 from tvmpack.cli.options import Debug, Json, Only, Out, Recipe, Set
 from tvmpack.errors import InputError, TvmpackError
 
@@ -75,9 +75,6 @@ def build(
             dump_all(resolved, dump, report)
         results, failed = build_all(resolved, cache, jobs, cluster, report)
     failures |= failed
-    uses = {name: built.bundle.manifest.get("tuning") for name, built in results.items()}
-    for warning in tuning_report.warnings({name: use for name, use in uses.items() if use}):
-        cache.warn(warning)
 
     listed = None
     if depfile and not failures:

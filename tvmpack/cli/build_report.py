@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tvmpack.cli import output, placement, tuning_report
+from tvmpack.cli import output, placement
 from tvmpack.errors import TvmpackError
+from tvmpack.tuning import report as tuning_report
 
 if TYPE_CHECKING:
     from tvmpack.builder import Built

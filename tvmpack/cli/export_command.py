@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import signal
 import sys
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from typer import Option
 from tvmpack.cli import output
 from tvmpack.cli.options import Debug, Json, Recipe, Set
 from tvmpack.errors import InputError
+from tvmpack.tuning import report as tuning_report
 
 
 def export(
@@ -39,10 +41,16 @@ def export(
         names = ", ".join(one.target_name for one in (job, *others))
         raise InputError("a tree is for one target", remedy=f"Choose one of {names} with --only.")
     with output.progress() as report:
-        files = export_job(job, out.absolute(), force, partial(report, job.target_name))
+        files, use = export_job(job, out.absolute(), force, partial(report, job.target_name))
+    tuning = asdict(use) if use else None
+    for warning in tuning_report.warnings({job.target_name: tuning} if tuning else {}):
+        output.note(f"warning: {warning}")
     if as_json:
         listed = [{"path": str(file), "bytes": file.stat().st_size} for file in files]
-        output.print_json({"target": job.target_name, "tree": str(out.absolute()), "files": listed})
+        result = {"target": job.target_name, "tree": str(out.absolute()), "files": listed}
+        output.print_json({**result, "tuning": tuning})
     else:
+        if tuning:
+            print(output.printable(tuning_report.summary(job.target_name, tuning)))
         next_step = shlex.join(["make", "-C", str(out)])
         print(output.printable(f"Wrote {len(files)} files to {out}. Next: {next_step}"))

@@ -17,13 +17,13 @@ from tvmpack.export.offloads import add_offloads
 from tvmpack.export.readme import readme_lines
 from tvmpack.export.tree import FILES_FOLDER, Sources, Tree
 from tvmpack.job import Job
-from tvmpack.program import Program
+from tvmpack.program import Program, TuningUse
 
 
 def export_job(
     job: Job, out: Path, force: bool = False, report: Callable[[str], None] = lambda step: None
-) -> list[Path]:
-    """Writes the tree into `out`, and returns its files."""
+) -> tuple[list[Path], TuningUse | None]:
+    """Writes the tree into `out`, and returns its files and what it made of tuning records."""
     try:
         folder.check(out, force)
         program, bodies = worker.call("export_job", job, report=report)
@@ -38,7 +38,7 @@ def export_job(
             remedy="Check the folder's permissions and free space, or choose another with --out.",
         ) from error
     report("done")
-    return [out / name for name in sorted(tree.files)]
+    return [out / name for name in sorted(tree.files)], program.tuning
 
 
 def _tree(job: Job, program: Program, bodies: Sequence[Sequence[str]], work: Path) -> Tree:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import shutil
 import tempfile
 import threading
 import time
@@ -16,8 +15,6 @@ from typing import Any
 import numpy as np
 
 from tvmpack import dims
-from tvmpack.assemble import write_bundle
-from tvmpack.cache.own_code import OwnCode
 from tvmpack.compiler import parent, tasks
 from tvmpack.compiler.choices import Choices, Layers
 from tvmpack.compiler.levels import Level, cpu_levels
@@ -27,10 +24,9 @@ from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import Job, PythonSource
 from tvmpack.program import Entry, Program, Weight
-from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.host import missing_features
-from tvmpack.toolchain.linker import Linker
 from tvmpack.tuning.batch import CURRENT, Batch, Rejection, Site, Table, Trial, Variant
+from tvmpack.tuning.linking import TrialLinker
 from tvmpack.tuning.orders import Made, Order, Wish
 
 # A kernel of the builder's, and the settings that are wanted of it.
@@ -63,8 +59,8 @@ class _Workshop:
         self._measured = [_measured_level(self._levels, cpu, is_here)] if self._levels else []
         (self.machine,) = machine_names(job, self._measured)
         self._builder = ProgramBuilder(job, [level.needs for level in self._measured])
-        self._work = Path(tempfile.mkdtemp())
-        self._schedule = tasks.back_end(job, self._work, lambda step: None)
+        self._linker = TrialLinker(job)
+        self._schedule = tasks.back_end(job, Path(tempfile.mkdtemp()), lambda step: None)
         self._lowered: dict[str, _Lowered] = {}
         self._signatures: list[str] = []
         self._compiled: set[_Key] = set()
@@ -89,7 +85,7 @@ class _Workshop:
         program, trials = self._as_trials(program, wishes, choices)
         if order.folder:
             self._report("linking")
-            self._link(program, objects, order.folder)
+            self._linker.link(program, objects, order.folder)
         batch = Batch(self.machine, trials, rejections)
         return Made(batch, len(fresh), compiled - start, time.monotonic() - compiled)
 
@@ -105,6 +101,10 @@ class _Workshop:
             self._lowered[key] = _Lowered(self._builder.program().entries[-len(specs) :], found)
             self._signatures += map(kernel_signature, self._builder.bodies[len(self._signatures) :])
         return self._lowered[key]
+
+    def _labels(self) -> list[str]:
+        """The kernels' names without their numbers, which differ between builds."""
+        return [kernel.name.rpartition("_")[0] for kernel in self._builder.program().kernels]
 
     def _key(self, wish: Wish, kernel: int) -> _Key:
         return kernel, tuple(sorted(wish.kernels.get(self._signatures[kernel], {}).items()))
@@ -162,7 +162,7 @@ class _Workshop:
         self, wishes: Sequence[Wish], faults: Mapping[_Key, str]
     ) -> tuple[list[Wish], list[Rejection]]:
         kept, rejections, current = [], list[Rejection](), wishes[CURRENT]
-        names = [kernel.name for kernel in self._builder.program().kernels]
+        names = self._labels()
         for wish in wishes:
             own = [key for key in self._keys([wish]) if key in faults]
             if own and wish.layers != current.layers:
@@ -213,7 +213,7 @@ class _Workshop:
         layers: Layers,
         kernels: Sequence[tuple[_Key, Choices]],
     ) -> None:
-        names = [kernel.name for kernel in self._builder.program().kernels]
+        names = self._labels()
         for position, call in enumerate(entry.calls):
             if call.kernel >= len(kernels):  # an offload's region, or a routine
                 continue
@@ -244,24 +244,11 @@ class _Workshop:
             for number, weight in enumerate(program.weights)
         )
 
-    def _link(self, program: Program, objects: Sequence[Path], folder: Path) -> None:
-        first = self._job.entries[0]
-        specs = tuple(replace(first, name=entry.name) for entry in program.entries)
-        graphs = tuple((spec.name, f"{spec.name}.graph.json") for spec in specs)
-        library = f"trials{'.dll' if self._job.target.triple.system == 'windows' else '.so'}"
-        files = replace(self._job.files, library=library, graphs=graphs, import_library=None)
-        job = replace(self._job, entries=specs, files=files, static=False)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        with tempfile.TemporaryDirectory() as work:
-            linker = Linker(Driver.for_job(job, Path(work)))
-            write_bundle(job, program, objects, linker, OwnCode(linker), folder, lambda step: None)
 
-
-def _site(kind: str, kernel: str, choices: Choices) -> Site:
+def _site(kind: str, note: str, choices: Choices) -> Site:
     offers = choices.offers.items()
     settings = {name: offer.taken for name, offer in offers if offer.taken != offer.options[0]}
-    return Site(kind, kernel.rpartition("_")[0], settings, {n: o.options for n, o in offers})
+    return Site(kind, note, settings, {n: o.options for n, o in offers})
 
 
 def _measured_level(levels: Sequence[Level], cpu: str | None, is_here: bool) -> Level:

@@ -52,7 +52,8 @@ class Arm:
 class Judge:
     def __init__(self, results: Results) -> None:
         self._results, self._trials = results, results.heading.batch.trials
-        self._cases = list(enumerate(results.heading.cases))
+        cases = enumerate(results.heading.cases)
+        self._cases = [(number, case) for number, case in cases if number not in results.skipped]
         self._timed = [(number, case.entry) for number, case in self._cases if case.is_timed]
         self._blamed = [self._blame(number) for number in range(len(self._trials))]
         # Each case counts alike, however long it takes.
@@ -63,7 +64,7 @@ class Judge:
         }
 
     def whole(self, case: int, trial: int) -> Series:
-        name = self._trials[trial].entries[self._cases[case][1].entry].name
+        name = self._trials[trial].entries[self._results.heading.cases[case].entry].name
         return {p: times[0] for p, times in self._results.times[case, name].items()}
 
     def rejections(self) -> Iterator[Rejection]:

@@ -31,6 +31,8 @@ class Ledger:
 
     def save(self) -> None:
         """Only what has changed, since another run may be writing to the same file."""
+        for rejection in self.search.rejections:
+            self._cache.warn(str(rejection))
         own, written = self.search.records, self._written
         changed = [record for key, record in own.items() if written.get(key) != record]
         dropped = [record.key for key, record in written.items() if key not in own]

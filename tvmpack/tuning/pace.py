@@ -36,11 +36,15 @@ class Pace:
         """For timing the whole, at the end."""
         return min(self.budget / 30, 10)
 
+    @property
+    def left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
     def next_round(self) -> Size | None:
         """None if there is only time for the last check. There is always a first."""
         trial_seconds = (LEAST_PASSES + 3) * (self.run_seconds or 0)
         reserve = self.other_seconds + max(self.last_seconds, 3 * trial_seconds)
-        left = self._deadline - time.monotonic() - reserve
+        left = self.left - reserve
         overhead = self.other_seconds + 2 * trial_seconds
         if self.run_seconds is not None and left < overhead + trial_seconds + self.kernel_seconds:
             return None

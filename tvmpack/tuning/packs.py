@@ -68,8 +68,6 @@ def read_results(path: Path, jobs: Sequence[Job], cache: Cache) -> tuple[Job, Ou
     if records.parse("\n".join(r.line() for r in search.records.values()).encode()).damaged:
         raise InputError(f"{path} is damaged", remedy="Copy it again, or run the pack again.")
     ledger.save()
-    for rejection in search.rejections:
-        cache.warn(str(rejection))
     for number, case in enumerate(measured.heading.cases):
         if judging.is_faster(judge.whole(number, CURRENT), judge.whole(number, UNTUNED)):
             cache.warn(f"with its earlier records, {case.entry} was slower than with none")

@@ -20,13 +20,14 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from tvmpack.cache.machine import digest_of
+from tvmpack.dtypes import DTYPES
 from tvmpack.errors import InputError
-from tvmpack.loader.dlpack import DLDataType
 from tvmpack.tuning.batch import Batch
 from tvmpack.tuning.cases import Case
 
 VERSION = 1
 _START = "tvmpack tuning results"
+_TYPE_NAMES = {(kind.code, kind.bits): name for name, kind in DTYPES.items()}
 # Of one layer. Narrow types may round the other way. Other integers must be equal.
 _TOLERANCES = {
     "float32": 2e-5, "float64": 1e-10, "float16": 2e-3, "bfloat16": 1.6e-2, "int8": 1, "uint8": 1,
@@ -60,6 +61,7 @@ class Results:
     threads: int = 1
     emulator: str = ""
     is_complete: bool = False
+    skipped: set[int] = field(default_factory=set)  # made-up sizes that the model cannot take
     checked: set[tuple[int, str]] = field(default_factory=set)
     faults: dict[str, list[Fault]] = field(default_factory=lambda: defaultdict(list))  # by name
     # For each pass, the seconds of the whole run and then of each call.
@@ -112,23 +114,27 @@ def _read_line(results: Results, kind: str, *words: str) -> None:
     elif kind == "time":
         turn, whole, *parts = map(_count, words[2:])
         results.times[case, name][turn] = [count * 1e-9 for count in (whole, *parts)]
+    elif kind == "failed" and words[1] == "0" and not results.heading.cases[case].is_timed:
+        results.skipped.add(case)
     elif kind == "failed":
         results.faults[name].append(Fault(entry, [_count(words[2])], " ".join(words[3:])))
         results.checked.discard((case, name))
     elif kind == "differs":
         variant = next(t.entries[entry] for t in batch.trials if t.entries[entry].name == name)
         layer, code, bits, error = words[2:]
-        dtype = DLDataType(_count(code), _count(bits), 1).name
+        dtype = _TYPE_NAMES[_count(code), _count(bits)]
         tolerance = _TOLERANCES.get(dtype, 0)
         if "float" in dtype and not variant.is_exact:
             tolerance = max(tolerance, _INEXACT_TOLERANCE)
         if not float(error) <= tolerance:
             calls = [] if layer == "-1" else variant.layers[_count(layer)]
-            results.faults[name].append(
-                Fault(entry, calls, f"its answer is off by {float(error):g}")
-            )
+            results.faults[name].append(Fault(entry, calls, _wrongness(float(error))))
     else:
         raise ValueError
+
+
+def _wrongness(error: float) -> str:
+    return f"its answer is off by {error:g}" if error < 1 else "its answer is wrong"
 
 
 def _count(word: str) -> int:

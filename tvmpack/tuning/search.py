@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -97,11 +97,12 @@ class Search:
     def learn(self, results: Results) -> None:
         batch, judge = results.heading.batch, Judge(results)
         self._shares |= judge.shares()
-        for rejection in [*batch.uncompiled, *judge.rejections()]:
-            self._reject(rejection)
+        self.reject([*batch.uncompiled, *judge.rejections()])
         for signature, site in batch.trials[CURRENT].sites.items():
             arms, history = judge.arms(signature), self.histories[signature]
-            if (held := arms.pop(settings_text(site.settings), None)) is None:
+            held = arms.pop(settings_text(site.settings), None)
+            # A pack's results may be older than the record.
+            if held is None or self._settings(signature) != site.settings:
                 continue
             self.measured += len(arms.keys() - history.tried - {""})
             history.tried.update([*arms, settings_text(site.settings)])
@@ -109,8 +110,22 @@ class Search:
                 if len(changes := _changes(site, arm.settings)) == 1:
                     history.gains[changes[0]] = judging.speedup(held.series, arm.series) - 1
             has_choice = any(len(options) > 1 for options in site.options.values())
-            if arms or not has_choice:
+            is_done = len(history.tried) > 1 or not has_choice
+            if arms or (is_done and signature not in self.records):
                 self._settle(signature, site, held, arms, results.threads)
+
+    def conform(self, current: Trial) -> None:
+        """Records lose the options that are no longer on offer."""
+        for signature, site in current.sites.items():
+            if self._settings(signature) != site.settings:
+                settings = tuple(sorted(site.settings.items()))
+                self.records[signature] = replace(
+                    self.records[signature], settings=settings, speedup=1.0
+                )
+
+    def reject(self, rejections: Iterable[Rejection]) -> None:
+        for rejection in rejections:
+            self._reject(rejection)
 
     def pass_over(self, wishes: list[Wish], trials: list[Trial]) -> None:
         """A wish for options that its other choices rule out has come to something else."""

@@ -125,7 +125,8 @@ class _Session:
     def _survey(self) -> Generator[Order, Made, Trial]:
         """What is on offer with the best settings so far."""
         made = yield Order([_NO_RECORDS, self._ledger.search.current()], None)
-        return made.batch.trials[CURRENT]
+        self._ledger.search.conform(current := made.batch.trials[CURRENT])
+        return current
 
     def _tune(self) -> Steps:
         search, rounds = self._ledger.search, 0
@@ -144,8 +145,9 @@ class _Session:
         self._stage = "last check"
         made = yield Order([_NO_RECORDS, search.current(), first_wish], self._folder)
         last = self._measure(made.batch, self._pace.last_seconds, traced=False)
-        if reverted := _why_worse(last):
+        if reverted := why_worse(last):
             search.records = at_first
+        search.reject(judging.Judge(last).rejections())
         if self._options.prune:
             used = made.batch.trials[-1 if reverted else CURRENT].sites
             search.records = {s: r for s, r in search.records.items() if s in used}
@@ -161,7 +163,6 @@ class _Session:
         search, pace = self._ledger.search, self._pace
         made = yield Order([_NO_RECORDS, search.current(), *wishes], self._folder)
         measured = self._measure(made.batch, size.seconds, traced=True)
-        before = len(search.rejections)
         search.pass_over(wishes, made.batch.trials)
         search.learn(measured)
         self._ledger.save()
@@ -172,10 +173,9 @@ class _Session:
         pace.other_seconds = made.link_seconds
         if made.kernels >= self._cores:
             pace.kernel_seconds = made.seconds / made.kernels
-        for rejection in search.rejections[before:]:
-            self._cache.warn(str(rejection))
-        improved = sum(bool(record.settings) for record in search.records.values())
-        self._say(f"{search.measured} candidates so far; {improved} records beat the defaults")
+        won = (search.records.get(key) for key in made.batch.trials[CURRENT].sites)
+        count = sum(bool(record and record.settings) for record in won)
+        self._say(f"so far {search.measured} measured, {count} kept; {pace.left:.0f} s left")
 
     def _plan(self, batch: Batch, seconds: float, traced: bool) -> tuple[Bundle, bytes]:
         bundle, options = Bundle.open(self._folder), self._options
@@ -209,7 +209,7 @@ class _Session:
         self._outcome = Outcome(search.machine, candidates=candidates, pack=str(destination))
 
 
-def _why_worse(last: Results) -> str | None:
+def why_worse(last: Results) -> str | None:
     """Than with the records that the run began with, which are the last trial."""
     judge, trials = judging.Judge(last), last.heading.batch.trials
     for number, case in enumerate(last.heading.cases):

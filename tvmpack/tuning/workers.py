@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tvmpack.bundle import Bundle
-from tvmpack.cache import machine
+from tvmpack.cache import machine, upkeep
 from tvmpack.cache.files import file_digest
 from tvmpack.cache.shared import Cache
 from tvmpack.cache.store import Store
@@ -56,3 +56,5 @@ def measure_here(files: Mapping[str, str], triple: str, cpu: str | None) -> list
             return list(run_pack(paths[0]))
         except BundleError as error:
             return error.detail.strip() or error.message
+        finally:
+            upkeep.prune_if_due(store, upkeep.size_limit())

@@ -82,7 +82,8 @@ static void open_afresh(void) {
 /* Gives the seconds that it took, or a negative number if it failed. */
 static double run_entry_of(const trial_case *own, int entry, call *self, int repeats) {
     trials.at->entry = entry, trials.at->last_call = -1;
-    int status = api.resolve(own->entries[entry], self->tensors, own->inputs.count, &self->signature);
+    int status =
+        api.resolve(own->entries[entry], self->tensors, own->inputs.count, &self->signature);
 #ifndef _WIN32
     alarm(entry ? trials.patience : 0);
 #endif
@@ -150,7 +151,8 @@ static int compare_layer(void *context, const tvmpack_layer *layer) {
     for (int32_t step = 0; step < kept->tensors.count; step++) {
         int32_t i = (layer->index + step) % kept->tensors.count;
         const DLTensor *wanted = kept->tensors.tensors[i];
-        if (strcmp(names[i], layer->name) || memcmp(&wanted->dtype, &shown->dtype, sizeof(DLDataType)))
+        if (strcmp(names[i], layer->name) ||
+            memcmp(&wanted->dtype, &shown->dtype, sizeof shown->dtype))
             continue;
         compare(layer->index, shown, wanted);
         size_t bytes = (size_t)bytes_of(wanted);
@@ -236,10 +238,18 @@ static void time_entries(const trial_case *own) {
     free_outputs(own, &self);
 }
 
+static bool takes_inputs(const trial_case *own) {
+    const tvmpack_signature *entry;
+    if (!api.resolve(own->entries[0], own->inputs.tensors, own->inputs.count, &entry))
+        return true;
+    give_up_on_entry(api.error());
+    return false;
+}
+
 static void run_cases(void) {
     for (volatile progress *at = trials.at; at->case_number < trials.case_count;) {
         const trial_case *own = &trials.cases[at->case_number];
-        if (at->states[0] != FAILED) {
+        if (at->states[0] != FAILED && takes_inputs(own)) {
             check_entries(own);
             say("machine %d %s", (int)api.threads(model), emulator());
             end_line();

@@ -26,7 +26,7 @@ def write_bundle(
     own_code: OwnCode,
     folder: Path,
     report: Callable[[str], None],
-) -> None:
+) -> params.ParamsLayout:
     if program.offloads:
         report("compiling offloads")
     parts = vendor.build_parts(job, linker, program.regions)
@@ -66,6 +66,7 @@ def write_bundle(
     needs, compiler = _with_vendors(needs, parts), linker.driver.version()
     text = manifest.manifest_text(job, program, folder, compiler, needs, identity.result())
     (folder / bundle.MANIFEST).write_text(text, "utf-8")
+    return weights.layout
 
 
 def _compile_identity(program: Program, layout: params.ParamsLayout, linker: Linker) -> Path:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from tvmpack import bundle, worker
 from tvmpack.bundle import Bundle
 from tvmpack.cache import hub
+from tvmpack.cache.entries import Entries
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.own_code import OwnCode
 from tvmpack.cache.shared import Cache
@@ -116,12 +117,18 @@ class Builder:
                 return made.update([value])
             if request == "fingerprint":
                 return lookup.fingerprint(value)
+            if request == "entries":
+                return lowered.result()
+            if request == "entry":
+                return entries.add(*value)
             return math.ceil(self._cores / len(self._compiling))
 
         if driver.is_customised:
             probe(linker, with_cxx=bool(job.toolchain.cxx))
         self._compiling.add(driver.work)
         with ThreadPoolExecutor(1) as background:
+            entries = Entries(self._cache, job, lookup)
+            lowered = background.submit(entries.find)
             background.submit(_prepare, linker)
             try:
                 program, objects = worker.call(
@@ -139,10 +146,12 @@ class Builder:
 
         with bundle.replacing(job.out) as folder:
             own_code = OwnCode(linker, self._cache, lookup.key.tools)
-            write_bundle(job, program, objects, linker, own_code, folder, report)
+            program = entries.complete(program, driver.reads)
+            layout = write_bundle(job, program, objects, linker, own_code, folder, report)
             driver.reads.forget_inside(str(driver.work))
             hub.forget_downloads(job, driver.reads)
             lookup.finish(folder, driver.reads)
+            entries.keep(program.weights, layout.offsets)
         return _kernels_in(found), _kernels_in(made)
 
 
@@ -152,7 +161,8 @@ def _kernels_in(keys: Iterable[str]) -> int:
 
 def _prepare(linker: Linker) -> None:
     """What linking will need, while there is nothing to link yet. A cache hit needs none of it."""
-    import tvmpack.assemble  # noqa: F401
+    import tvmpack.assemble
+    import tvmpack.toolchain.binaries.elf  # noqa: F401
 
     driver = linker.driver
     mark = bundled.stubs_mark(driver.cc, driver.environment)

@@ -22,8 +22,10 @@ from typing import IO, Any
 
 # These tasks import PyTorch, which must not find TVM imported without it.
 WITHOUT_TVM = ("translate_torch", "run_torch")
-# Or NumPy's idle threads would spin on every core after its import.
-_TUNING = {"OPENBLAS_THREAD_TIMEOUT": "16"}
+_TUNING = {
+    "OPENBLAS_THREAD_TIMEOUT": "16",  # or its idle threads would spin after NumPy's import
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # or page faults would take longer than copies
+}
 # What Python, the dynamic loader and the imported libraries read as they start.
 _READ_AT_START = re.compile(
     r"PYTHON|LD_|GLIBC_|MALLOC_|LANG|LC_|TZ$|HOME$|PATH$|VIRTUAL_ENV$|CONDA_|TVM_|LLVM_|CUDA_"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import mmap
 import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, BinaryIO
@@ -33,11 +34,15 @@ def receive(pipe: Any) -> Any:
     content, sizes = pickle.load(pipe)
     if not sizes:
         return pickle.loads(content)
-    *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-    memory = mmap.mmap(-1, max(end, 1), mmap.MAP_PRIVATE)
-    with suppress(OSError):  # page faults would cost more than the copy
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    parts = [memoryview(memory)[at : at + size] for at, size in zip(starts, sizes, strict=True)]
+    parts = new_buffers(sizes)
     if any(pipe.readinto(part) < len(part) for part in parts):
         raise EOFError
     return pickle.loads(content, buffers=parts)
+
+
+def new_buffers(sizes: Sequence[int]) -> list[memoryview]:
+    *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+    memory = mmap.mmap(-1, max(end, 1), mmap.MAP_PRIVATE)
+    with suppress(OSError):  # page faults would cost more than filling them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return [memoryview(memory)[at : at + size] for at, size in zip(starts, sizes, strict=True)]

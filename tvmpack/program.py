@@ -295,6 +295,13 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class KeptWeight(Weight):
+    """One whose `data` is empty until the cache fills it in, once the compiler is done."""
+
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class CpuLevel:
     """One compilation of all the kernels, and the features that it needs."""
 

@@ -15,7 +15,7 @@ from tvmpack.cache.machine import digest_of
 from tvmpack.cache.packages import TVM_VARIABLES, python_path
 from tvmpack.cache.reads import PACKAGE, tidy
 from tvmpack.cache.scripts import SHELL_VARIABLES
-from tvmpack.job import Job
+from tvmpack.job import EntrySpec, Job
 from tvmpack.toolchain.driver import Driver
 
 CPU = "the CPU"
@@ -33,13 +33,11 @@ class Key:
 
     def __init__(self, job: Job, driver: Driver, facts: Facts, tools: Mapping[str, str]) -> None:
         self.files: dict[str, str] = {}  # those that the job names, each with its digest
-        self._facts = facts
-        self.parts: dict[str, str] = {}
-        # Where the bundle goes, and where the checkout is, change none of its bytes.
-        for name, value in _settings(dataclasses.replace(job, out=Path(), folder=Path())):
-            self._add(f"the setting {name}", value)
-        self._add("the toolchain", [*driver.cc[driver.is_bundled :], *driver.flags])
-        self._add("PYTHONPATH", [p for p in python_path() if p != os.path.dirname(PACKAGE)])
+        self._facts, self._job = facts, job
+        self.parts = self._parts_of(job)
+        self.parts |= self._part("the toolchain", [*driver.cc[driver.is_bundled :], *driver.flags])
+        self._search = [p for p in python_path() if p != os.path.dirname(PACKAGE)]
+        self.parts |= self._part("PYTHONPATH", self._search)
         # These come from the machine, and not from the job or its files.
         self.tools = {f"the version of {name}": value for name, value in tools.items()}
         self.tools["the version of the C compiler"] = driver.version()
@@ -53,13 +51,26 @@ class Key:
         self.parts |= self.tools
         self.digest = digest_of(repr(list(self.parts.items())))
 
-    def _add(self, name: str, value: Any) -> None:
-        is_path = isinstance(value, Path) and value.is_absolute()
+    def of_entry(self, spec: EntrySpec) -> str:
+        """As if the job had no other, and for this folder alone."""
+        files = dataclasses.replace(self._job.files, graphs=())
+        parts = self._parts_of(dataclasses.replace(self._job, entries=(spec,), files=files))
+        return digest_of(repr(["entry", parts, self.tools, self._search, self._facts.folder]))
+
+    def _parts_of(self, job: Job) -> dict[str, str]:
+        # Where the bundle goes, and where the checkout is, change none of its bytes.
+        settings = _settings(dataclasses.replace(job, out=Path(), folder=Path()))
+        parts = (self._part(f"the setting {name}", value) for name, value in settings)
+        return {name: value for part in parts for name, value in part.items()}
+
+    def _part(self, name: str, value: Any) -> dict[str, str]:
+        is_path, content = isinstance(value, Path) and value.is_absolute(), {}
         if is_path and os.path.isfile(value):
-            path = tidy(str(value))
-            self.files[path] = self._facts.files.digest(path)
-            self.parts[f"the file {self._facts.shown(str(value))}"] = self.files[path]
-        self.parts[name] = digest_of(self._facts.portable(str(value) if is_path else repr(value)))
+            if (path := tidy(str(value))) not in self.files:
+                self.files[path] = self._facts.files.digest(path)
+            content[f"the file {self._facts.shown(str(value))}"] = self.files[path]
+        text = self._facts.portable(str(value) if is_path else repr(value))
+        return {**content, name: digest_of(text)}
 
 
 def _is_native(job: Job, driver: Driver) -> bool:

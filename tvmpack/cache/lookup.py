@@ -17,7 +17,7 @@ from tvmpack.cache.files import ABSENT, file_digest
 from tvmpack.cache.key import Key
 from tvmpack.cache.machine import Signature, digest_of
 from tvmpack.cache.reads import Reads
-from tvmpack.cache.record import Made, Record
+from tvmpack.cache.record import Found, Made, Record
 from tvmpack.cache.shared import Cache
 from tvmpack.job import Job
 from tvmpack.toolchain.driver import Driver
@@ -39,7 +39,8 @@ class Lookup:
         self.reasons: list[str] = []  # why it had to be built
         self.not_kept: list[str] = []
         self._note = f"notes/{digest_of(f'job {self.facts.folder} {job.name} {job.target_name}')}"
-        self._met_damage = False
+        self.met_damage = False
+        self._found: Found = {}
 
     @property
     def inputs(self) -> list[str]:
@@ -87,7 +88,7 @@ class Lookup:
     def finish(self, staged: Path, reads: Reads) -> None:
         """`staged` is the new bundle, which nothing else can yet see."""
         made, found = tuple(_made(staged)), self.facts.found(reads)
-        params = self._job.files.params
+        params, self._found = self._job.files.params, found
         texts = ((staged / file.name).read_bytes() for file in made if file.name != params)
         is_tied = any(map(self.facts.is_mentioned_in, texts))
         came_or_went = [
@@ -102,6 +103,14 @@ class Lookup:
         self._keep(record, staged)
         self._share(record, staged)
         self._write_note()
+
+    def found_by(self, reads: Reads) -> Found:
+        """The part of what `finish` found that these reads account for."""
+        own = {kind: set(map(self.facts.real, getattr(reads, kind))) for kind in self._found}
+        return {
+            kind: {name: value for name, value in values.items() if name in own[kind]}
+            for kind, values in self._found.items()
+        }
 
     def adopt(self, record: Record, not_kept: list[str], source: Blobs) -> bool:
         """Puts in place what another machine has just built."""
@@ -142,7 +151,7 @@ class Lookup:
                 check()
                 self._stamp(record, staged)
         except _DamagedError:
-            self._met_damage = True
+            self.met_damage = True
             return False
         return True
 
@@ -182,7 +191,10 @@ class Lookup:
         if (store := self._cache.store) and self._cache.keeps_bundles and not self.not_kept:
             with self._cache.writing():
                 for file in sorted(record.made, key=lambda f: -(folder / f.name).stat().st_size):
-                    store.add_blob(file.digest, folder / file.name, check)
+                    # One that is there is checked when it is next read, and then made again.
+                    if self.met_damage or not store.keeps(file.digest, folder / file.name):
+                        store.add_blob(file.digest, folder / file.name, check)
+                check()
                 store.put(record.name, record.content)
 
     def _share(self, record: Record, folder: Path) -> None:
@@ -190,7 +202,7 @@ class Lookup:
         remote = self._cache.remote
         if remote and self._cache.keeps_bundles and not self.not_kept:
             for file in record.made:
-                if self._met_damage or not remote.has(f"blobs/{file.digest}"):
+                if self.met_damage or not remote.has(f"blobs/{file.digest}"):
                     remote.upload(file.digest, folder / file.name)
             remote.put({record.name: record.content})
 
@@ -204,7 +216,7 @@ class Lookup:
     def _explain(self) -> list[str]:
         assert self._cache.store
         content = self._cache.store.get(self._note)
-        reasons = ["a part of its cached bundle is missing or damaged"] * self._met_damage
+        reasons = ["a part of its cached bundle is missing or damaged"] * self.met_damage
         if content is None:
             return reasons or ["the cache has no earlier build of it from this folder"]
         note, parts = json.loads(content), self.key.parts

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from tvmpack.cache.files import ABSENT
 from tvmpack.cache.machine import digest_of
+from tvmpack.cache.reads import Reads
 
 # For each kind of read in `Reads`, each name with its digest.
 Found = dict[str, dict[str, str]]
@@ -36,6 +38,12 @@ class Record:
     @property
     def name(self) -> str:
         return f"jobs/{self.key}/{digest_of(self.content)}"
+
+    @property
+    def reads(self) -> Reads:
+        names = {kind: set(found) for kind, found in self.found.items() if kind != "paths"}
+        paths = {path: found != ABSENT for path, found in self.found["paths"].items()}
+        return Reads(paths, **names)
 
     @staticmethod
     def parse(content: bytes) -> Record | None:

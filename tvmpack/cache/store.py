@@ -3,7 +3,7 @@
 blobs/DIGEST        a file of a bundle, or an input on a cluster's worker
 jobs/KEY/DIGEST     a record: what one build of a job read, and the blobs that it made
 kernels/KEY         one kernel's machine code
-notes/KEY           what only this machine knows, such as a large file's digest
+notes/KEY           what only this machine knows, such as a large file's digest or a lowered entry
 """
 
 from __future__ import annotations
@@ -51,6 +51,11 @@ class Store:
         with whole_file.replacing(self.blob(digest)) as partial:
             shutil.copyfile(source, partial)
             check()
+
+    def keeps(self, digest: str, source: Path) -> bool:
+        """Whether it has a blob of that name and the file's size."""
+        self.mark_used(f"blobs/{digest}")
+        return machine.signature(str(self.blob(digest)))[3:4] == [source.stat().st_size]
 
     def download(self, digest: str, destination: Path) -> bool:
         """False if the blob is missing. Its caller checks the copy."""

@@ -85,6 +85,22 @@ def so_far() -> Reads | None:
     return current()
 
 
+@contextmanager
+def apart() -> Iterator[Reads | None]:
+    """What the block reads, with all code and variables that have been read before it."""
+    if not (watch := _current()):
+        yield None
+        return
+    outer = watch.reads
+    code = {path: found for path, found in outer.paths.items() if path.endswith((".py", ".so"))}
+    watch.reads = own = Reads(code, variables={*outer.variables}, packages={*outer.packages})
+    try:
+        yield own
+    finally:
+        watch.reads = outer
+        outer.update(own)
+
+
 def give(value: Any) -> None:
     """The user's code is about to be given this, whose strings may name files."""
     if watch := _current():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,17 @@ class GpuBody(NamedTuple):
     exact: bool
 
 
+class Lowered(NamedTuple):
+    """One entry that has no foreign kernel, as a builder of its own has it."""
+
+    entry: Entry
+    kernels: tuple[Kernel, ...]
+    bodies: tuple[Any, ...]
+    weights: tuple[Weight, ...]
+    regions: tuple[Kernel, ...]
+    region_calls: dict[int, Call]
+
+
 class ProgramBuilder:
     def __init__(self, job: Job, levels: Sequence[CpuLevel]) -> None:
         self._job, self._levels = job, levels
@@ -81,6 +92,49 @@ class ProgramBuilder:
             entries.append(replace(entry, calls=tuple(calls)))
         kernels = (*program.kernels, *(kernel for _, kernel in self._regions.values()))
         return replace(program, entries=tuple(entries), kernels=kernels)
+
+    def lowered(self) -> Lowered:
+        program, regions = self.program(), tuple(kernel for _, kernel in self._regions.values())
+        [entry] = program.entries
+        calls = self._region_calls[entry.name]
+        return Lowered(entry, program.kernels, tuple(self.bodies), program.weights, regions, calls)
+
+    def add_lowered(self, lowered: Lowered) -> None:
+        """To the same effect as `add_entry`. All that differs are numbers, and names with them."""
+        kernels, regions, weights = [], [], []
+        for own, (kernel, body) in enumerate(zip(lowered.kernels, lowered.bodies, strict=True)):
+            number = self._kernel_numbers.setdefault(body, len(self._kernels))
+            if number == len(self._kernels):
+                self._kernels.append(_renumbered(kernel, own, number))
+                self.bodies.append(body)
+            kernels.append((number, self._kernels[number]))
+        for own, kernel in enumerate(lowered.regions):
+            fresh = len(self._regions), _renumbered(kernel, own, len(self._regions))
+            regions.append(self._regions.setdefault(replace(kernel, name=""), fresh))
+        for weight in lowered.weights:
+            name = f"__w{len(self._weights)}.{weight.name.partition('.')[2]}"
+            new = len(self._weights), replace(weight, name=name)
+            weights.append(self._weights.setdefault((weight.data.dtype, weight.digest), new))
+
+        def moved(value: Any, callees: Sequence[tuple[int, Kernel]]) -> Any:
+            if isinstance(value, Tensor):
+                if value.home != "weight":
+                    return value
+                number, weight = weights[value.index]
+                return replace(value, index=number, name=weight.name)
+            if type(value) is tuple:
+                return tuple(moved(item, callees) for item in value)
+            if not is_dataclass(value) or isinstance(value, type):
+                return value
+            parts = {f.name: moved(getattr(value, f.name), callees) for f in fields(value)}
+            if isinstance(value, Call):
+                number, kernel = callees[value.kernel]
+                parts |= {"kernel": number, "name": f"{value.name.partition('_')[0]}_{kernel.name}"}
+            return replace(value, **parts)
+
+        self._entries.append(moved(lowered.entry, kernels))
+        calls = lowered.region_calls.items()
+        self._region_calls[lowered.entry.name] = {at: moved(call, regions) for at, call in calls}
 
     def add_entry(self, spec: EntrySpec, graph: Graph, placement: Placement | None = None) -> None:
         timeline = Timeline(graph)
@@ -235,6 +289,10 @@ class ProgramBuilder:
         fresh = Weight(f"__w{number}.{label}", data, digest)
         number, weight = self._weights.setdefault((data.dtype, digest), (number, fresh))
         return Tensor(weight.name, data.dtype.name, data.shape, "weight", number)
+
+
+def _renumbered(kernel: Kernel, old: int, new: int) -> Kernel:
+    return replace(kernel, name=f"{kernel.name.removesuffix(str(old))}{new}")
 
 
 def _content(buffer: Buffer) -> tuple[NDArray[Any], str]:

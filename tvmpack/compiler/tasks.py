@@ -6,10 +6,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tvmpack.compiler import dump
+from tvmpack.compiler import dump, entry_cache
 from tvmpack.compiler.choices import Choices, Layers, Settings, for_layers
 from tvmpack.compiler.frontends import import_entry
 from tvmpack.compiler.ir.graph import Foreign, Graph
@@ -52,7 +53,20 @@ def dump_job(job: Job, work: Path, folder: Path, report: Report) -> None:
 def _translate(job: Job, schedule: BackEnd, report: Report) -> tuple[Program, list[Any]]:
     levels = [] if job.gpu else cpu_levels(job.target)
     builder, tuned = ProgramBuilder(job, [level.needs for level in levels]), Tuned(job, levels)
-    layers = lower(job, levels, builder, tuned.layers, report)
+    wanted = tuned.layers
+
+    def alone(spec: EntrySpec) -> entry_cache.Model:
+        own = ProgramBuilder(job, [])
+        [layers] = lower(replace(job, entries=(spec,)), levels, own, wanted, report)
+        return own.lowered(), layers
+
+    models, layers = entry_cache.models(job, alone), []
+    for is_model, specs in groupby(job.entries, lambda spec: spec.name in models):
+        if not is_model:
+            layers += lower(replace(job, entries=tuple(specs)), levels, builder, wanted, report)
+        for lowered, own in (models[spec.name] for spec in specs if is_model):
+            builder.add_lowered(lowered)
+            layers.append(own)
     program, code = schedule(
         builder.program(), builder.bodies, levels, tuned.kernels(builder.bodies)
     )

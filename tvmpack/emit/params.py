@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,11 @@ class ParamsLayout:
     fingerprint: str
     offsets: tuple[int, ...]  # of each weight's data
     size: int
-    checksum: tuple[int, ...]
+    parts: Sequence[bytes | memoryview] = field(repr=False)
+
+    @cached_property
+    def checksum(self) -> tuple[int, ...]:
+        return _checksum(self.parts, self.size)
 
 
 class ParamsFile:
@@ -58,7 +63,7 @@ class ParamsFile:
             self._parts += [*_tensor(padding), header, data]
             offsets.append(used + padding.size)
             size = offsets[-1] + len(data)
-        self.layout = ParamsLayout(fingerprint, tuple(offsets), size, _checksum(self._parts, size))
+        self.layout = ParamsLayout(fingerprint, tuple(offsets), size, self._parts)
 
     def write(self, path: Path) -> None:
         with path.open("wb") as file:

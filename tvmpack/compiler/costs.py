@@ -10,13 +10,14 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Stage, Step
 from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.ir.quads import QUAD_PACKINGS
 from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float, itemsize
 from tvmpack.program import Cost
 
 _NO_ARITHMETIC = {"const", "index", "load", "inside", "guard", "table", "at"}
 # The packings with several points of the depth in each element: how many, and of which type.
-_PACKED = {contraction.PAIRS: (2, "integer")}
+_PACKED = {contraction.PAIRS: (2, "integer"), **dict.fromkeys(QUAD_PACKINGS, (4, "integer"))}
 
 
 def cost_of(step: Step) -> Cost | None:

@@ -46,7 +46,7 @@ def _edits(triple: Triple) -> list[tuple[str, str]]:
     edits = []
     if triple.architecture in ("aarch64", "arm"):
         for name, text in neon.inline_assembly(triple.architecture).items():
-            edits.append((rf"(?<=call <4 x float> ){name}\b", text))
+            edits.append((rf"(call <4 x \w+> ){name}\b", rf"\1{text}"))
     if triple.architecture == "arm":
         # Or the library would need the unwinder, libgcc_s.
         edits.append((r"^(attributes #\d+ = \{)", r"\1 nounwind"))

@@ -10,6 +10,7 @@ from tvmpack.program import CpuLevel
 from tvmpack.triple import Triple
 
 _X86 = ("ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw")
+_VNNI = ("avxvnni", "avx512vnni")
 _AT_HWCAP = "getauxval(AT_HWCAP) >> {} & 1"
 # The features that the kernels gain from: each one's flag, and its test.
 _FEATURES: dict[str, dict[str, tuple[str, str]]] = {
@@ -19,10 +20,14 @@ _FEATURES: dict[str, dict[str, tuple[str, str]]] = {
         },
         # Older compilers have no test for it, but it came before FMA.
         "f16c": ("-mf16c", '__builtin_cpu_supports("fma")'),
+        **{name: (f"-m{name}", f'__builtin_cpu_supports("{name}")') for name in _VNNI},
     },
+    "aarch64": {"dotprod": ("-march=armv8.2-a+dotprod", _AT_HWCAP.format(20))},
     "arm": {"neon": ("-mfpu=neon", _AT_HWCAP.format(12))},
     "riscv64": {"v": ("-march=rv64gcv", _AT_HWCAP.format(21))},
 }
+# Only newer compilers know these, so a tree asks for each only if a kernel has its word.
+_ON_DEMAND = {"avxvnni": "DOT_QUADS(i32x8", "avx512vnni": "DOT_", "dotprod": "DOT_LANE"}
 
 
 class Cpu(NamedTuple):
@@ -38,9 +43,12 @@ def distinct_cpus(
 ) -> list[Cpu]:
     """The most demanding first. Of levels that C cannot tell apart, the least stands for all."""
     known, cpus = _FEATURES.get(triple.architecture, {}), {}
+    if triple.architecture == "aarch64" and triple.system != "linux":
+        known = {}  # it has no getauxval
     names = c_text.distinct(c_text.identifier(level.cpu) for level in levels)
     for name, level, own in zip(names, levels, bodies, strict=True):
         has = set(level.features) - ({"f16c"} if "fma" not in level.features else set())
+        has -= {f for f, word in _ON_DEMAND.items() if not any(word in body for body in own)}
         features = tuple(feature for feature in known if feature in has)
         tests = list(dict.fromkeys(known[feature][1] for feature in features))
         cpus[features] = Cpu(name, features, [known[f][0] for f in features], tests, own)

@@ -11,6 +11,8 @@ from tvmpack.export.names import block_comment, described, first_calls, first_ch
 from tvmpack.export.tree import FILES_FOLDER, Sources, Tree
 from tvmpack.program import Call, DeviceCode, Program
 
+# Each is included by the kernels that have its word. They include vectors.h.
+_HEADERS = {"float16": "halves.h", "DOT_": "dots.h"}
 _PARAMETERS = (
     "(const tp_memory *tensors, const int64_t *sizes, uint8_t *scratch,\n"
     "    int32_t *status, int64_t part, int64_t parts)"
@@ -50,14 +52,16 @@ def add_for_cpu(tree: Tree, program: Program, cpus: Sequence[Cpu]) -> None:
             kernel = program.kernels[call.kernel]
             if kernel.routine:
                 body = f"    tp_{kernel.routine}(tensors, sizes, scratch, status, part, parts);"
-                header = _add_routines(tree)
+                headers = [_add_routines(tree)]
             else:
                 body = cpu.bodies[call.kernel]
-                header = "halves.h" if "float16" in body else "vectors.h"
-                tree.add(f"kernels/{header}", FILES_FOLDER / "cpu" / header)
+                headers = [name for word, name in _HEADERS.items() if word in body] or ["vectors.h"]
+                for header in headers:
+                    tree.add(f"kernels/{header}", FILES_FOLDER / "cpu" / header)
             inputs = [f"in{i}" for i in range(len(call.tensors) - kernel.outputs)]
             names = [*inputs, *(f"out{i}" for i in range(kernel.outputs))]
-            lines = [_heading(program, call, names), f'#include "kernels/{header}"', ""]
+            lines = [_heading(program, call, names), *map('#include "kernels/{}"'.format, headers)]
+            lines.append("")
             lines += [f"void {kernel.name}{suffix}{_PARAMETERS} {{", body, "}"]
             paths.append(tree.add(f"{folder}/{kernel.name}.c", lines))
             declarations.append(f"tp_kernel {kernel.name}{suffix};")

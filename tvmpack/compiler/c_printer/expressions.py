@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import codegen
 
-from tvmpack.compiler.c_printer import spelling
+from tvmpack.compiler.c_printer import dots, spelling
 from tvmpack.compiler.c_printer.body import Body
 from tvmpack.compiler.c_printer.spelling import SUM, Text, Unprintable, call, type_name
 from tvmpack.compiler.c_printer.vectors import Value, Vectors
@@ -198,9 +198,10 @@ class Expressions:
             with self.body.otherwise():
                 ops.assign(result, self.value(args[2]))
             return result
-        if re.fullmatch(r"x86\..*pmadd.*", name):
-            # Its operands are int32 that were reinterpreted as pairs of int16.
-            return ops.macro("MULTIPLY_PAIRS", *(self.value(arg.args[0]) for arg in args))
+        if dot := dots.macro_for(name, args, node):
+            return ops.macro(dot[0], *map(self.value, dot[1]))
+        if name == "reinterpret" and dots.is_regrouped(args[0], node):
+            return self.value(args[0])  # a macro's result, which is in words already
         if name == "large_uint_imm":
             return ops.constant(int(args[0]) + (int(args[1]) << 32), dtype)
         if not re.fullmatch(r"[\w.]+", name) or any(not hasattr(x.ty, "dtype") for x in args):
@@ -208,6 +209,8 @@ class Expressions:
         values = [self.value(arg) for arg in args]
         if name == "reinterpret" and values[0].lanes == lanes:
             return ops.reinterpret(values[0], dtype)
+        if name == "reinterpret" and (itemsize(values[0].dtype), dtype) == (1, "int32"):
+            return ops.words(values[0])
         if name == "likely":
             return values[0]
         if name in ("fptosi.sat", "fptoui.sat"):

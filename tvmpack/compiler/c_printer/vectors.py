@@ -226,6 +226,13 @@ class Vectors:
 
         return self.map(dtype, piece, value)
 
+    def words(self, value: Value) -> Value:
+        """Each four bytes as an int32."""
+        if any(len(span) != 4 for span in self.spans(value.lanes)):
+            value = Vectors(self.body, 4).joined(value.dtype, self.elements(value))
+        source = type_name(value.dtype, 4)
+        return self.joined("int32", [call("BITS", "int32_t", source, x) for x in value.pieces])
+
 
 def _narrowed(result: Text, dtype: str) -> Text:
     """C computes with small integers as `int`."""

@@ -52,6 +52,17 @@ class Contraction:
         assert step is not None
         return step
 
+    @property
+    def depth_loops(self) -> list[tuple[Dim, Dim]]:
+        """The extent and the left-hand stride of each, with contiguous ones merged."""
+        loops: list[tuple[Dim, Dim]] = []
+        for axis in self.depth:
+            extent, step = axis.extent, self.left_stride(axis)
+            if loops and loops[-1][1] == extent * step:
+                extent = extent * loops.pop()[0]
+            loops.append((extent, step))
+        return loops
+
 
 def factors(reduction: Expr) -> tuple[Expr, Expr] | None:
     """The two tensors, each perhaps padded, of a sum of products. 16-bit ones keep their type."""

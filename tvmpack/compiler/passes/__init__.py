@@ -8,9 +8,12 @@ from tvmpack.compiler.dump import pass_runner
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
 from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_moves
+from tvmpack.compiler.passes.integers import has_bytes, multiply_integers
 from tvmpack.compiler.passes.layout import choose_layouts
 from tvmpack.compiler.passes.pack import pack_weights
 from tvmpack.compiler.passes.pairs import pair_integers
+from tvmpack.compiler.passes.quads import pack_quads
+from tvmpack.compiler.passes.requantise import fuse_into_quantisers, shorten_quantisers
 from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.passes.widen import widen_operands
 from tvmpack.compiler.schedules.cpu.machine import Machine
@@ -20,15 +23,23 @@ def optimise(graph: Graph, opt_level: int, machines: Sequence[Machine] = ()) -> 
     """For a CPU. Widening, attention and packing suit only its schedules; the rest, any device."""
     across_operators, run = opt_level >= 1, pass_runner(graph)
     graph.remove_dead_steps()
+    quantised = across_operators and bool(machines) and has_bytes(graph)
+    if quantised:
+        run(multiply_integers, signed=any(m.multiplies_by_lane for m in machines))
     if across_operators:
         run(choose_layouts)
     run(inline_moves, across_operators)
+    if quantised:
+        run(fuse_into_quantisers)
     run(fuse_producers, across_operators)
     run(widen_operands)
     if opt_level >= 2:
         run(fuse_attention)
     run(flatten_and_drop_copies)
     run(fold_scales_into_weights)
+    if quantised:
+        run(shorten_quantisers)
+        run(pack_quads, machines)
     if machines and all(machine.pair_lanes for machine in machines):
         run(pair_integers)
     run(pack_weights, use_winograd=opt_level >= 3)

@@ -31,18 +31,24 @@ def pair_integers(graph: Graph) -> None:
     for step in graph.steps:
         product = step.nest.contraction if isinstance(step, Stage) else None
         if isinstance(step, Stage) and product and _suits(product, producers):
-            key = product.left.data, dims.estimate(product.depth[-1].extent)
-            if key not in paired:
-                steps.append(_pairing(*key, step))
-                paired[key] = steps[-1].writes[0]
-            step.expr = ir.replace(step.expr, {product.reduction: _on_pairs(product, paired[key])})
+            new = on_pairs(product, step, steps, paired)
+            step.expr = ir.replace(step.expr, {product.reduction: new})
         steps.append(step)
     graph.steps = steps
 
 
-def _suits(product: Contraction, producers: Mapping[Buffer, Stage]) -> bool:
-    if product.reduction.dtype != "int32" or not product.has_weights or product.left.op != "load":
-        return False
+def on_pairs(
+    product: Contraction, user: Stage, steps: list[Step], paired: dict[tuple[Buffer, int], Buffer]
+) -> Expr:
+    """The sum on pairs. Unless `paired` has its left-hand side, a step for that is added."""
+    key = product.left.data, dims.estimate(product.depth[-1].extent)
+    if key not in paired:
+        steps.append(_pairing(*key, user))
+        paired[key] = steps[-1].writes[0]
+    return _on_pairs(product, paired[key])
+
+
+def has_shape_for_pairs(product: Contraction) -> bool:
     inner = product.depth[-1]
     row_start = product.left.offset - inner.dim
     return (
@@ -50,12 +56,16 @@ def _suits(product: Contraction, producers: Mapping[Buffer, Stage]) -> bool:
         and dims.at_most(4, inner.extent)
         and inner.extent % 2 == row_start % inner.extent == 0
         and product.left.data.size % inner.extent == 0
-        and all(
-            -(2**15) <= bound < 2**15
-            for side in (product.left, product.right)
-            for bound in _bounds(side, producers)
-        )
     )
+
+
+def _suits(product: Contraction, producers: Mapping[Buffer, Stage]) -> bool:
+    if product.reduction.dtype != "int32" or not product.has_weights or product.left.op != "load":
+        return False
+    if product.packing or not has_shape_for_pairs(product):
+        return False
+    sides = product.left, product.right
+    return all(-(2**15) <= bound < 2**15 for side in sides for bound in _bounds(side, producers))
 
 
 def _bounds(expr: Expr, producers: Mapping[Buffer, Stage]) -> Interval:
@@ -81,14 +91,15 @@ def _bounds(expr: Expr, producers: Mapping[Buffer, Stage]) -> Interval:
 
 
 def _pair(low: Expr, high: Expr) -> Expr:
-    return ir.apply("and", low, 0xFFFF) + high * 0x10000
+    return ir.apply("and", ir.cast(low, "int32"), 0xFFFF) + ir.cast(high, "int32") * 0x10000
 
 
 def _pairing(source: Buffer, length: int, user: Stage) -> Stage:
     shape = (source.size // length, length // 2)
     row, point = axes = ir.new_axes(shape)
     start = row.dim * length + point.dim
-    halves = [ir.node("load", "int32", indices=(start + s,), data=source) for s in (0, length // 2)]
+    places = start, start + length // 2
+    halves = [ir.node("load", source.dtype, indices=(at,), data=source) for at in places]
     return Stage(Buffer(source.name, "int32", shape), axes, _pair(*halves), user.origins, flat=True)
 
 

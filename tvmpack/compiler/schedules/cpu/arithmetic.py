@@ -90,6 +90,8 @@ def _float(code: Code, op: str, args: Sequence[Value]) -> Value:
     dtype, lanes = dtype_of(args[0]), lanes_of(args[0])
     if op == "div":
         return tirx.Div(*args)
+    if op == "bits":
+        return tirx.reinterpret(type_name("int32", lanes), args[0])
     if op == "neg":
         return tirx.Sub(number(-0.0, dtype, lanes), args[0])
     if op in ("min", "max"):

@@ -45,7 +45,7 @@ class _Product:
         number: Dim,
         left_rows: Callable[[Dim, int], Sequence[Memory]],
     ) -> None:
-        code, tile, loops = self.code, self.tile, tiles.depth_loops(self.product)
+        code, tile, loops = self.code, self.tile, self.product.depth_loops
         strips = tiles.column_strips(code, tile, self.product.column.extent, 0, self.strips)
         for strip, vectors, columns in strips:
             right = [

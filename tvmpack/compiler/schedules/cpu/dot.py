@@ -7,7 +7,7 @@ depth then counts words, and `dots.py` gives the `Dot` for that packing on each 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -29,6 +29,10 @@ class Operands:
     right: Sequence[Memory]
     right_step: int
     lanes: int
+
+    def after(self, steps: int) -> Operands:
+        rows = [row.at(steps * self.left_step) for row in self.rows]
+        return replace(self, rows=rows, right=[v.at(steps * self.right_step) for v in self.right])
 
 
 class Dot:

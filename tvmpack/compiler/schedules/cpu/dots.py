@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from tvmpack.compiler.ir.contraction import PAIRS, Contraction
-from tvmpack.compiler.schedules.cpu import x86
+from tvmpack.compiler.ir.quads import QUAD_PACKINGS, Quads
+from tvmpack.compiler.schedules.cpu import neon_quads, x86
 from tvmpack.compiler.schedules.cpu.dot import Dot
 from tvmpack.compiler.schedules.cpu.machine import Machine
+from tvmpack.compiler.schedules.cpu.quads import PlainQuads, QuadDot
 
 
 def dot_for(machine: Machine, product: Contraction) -> Dot | None:
     """None where each lane holds one point of the depth."""
     if product.packing == PAIRS:
         return x86.Pairs(machine)
+    if quads := QUAD_PACKINGS.get(product.packing):
+        return _for_quads(machine, quads)(machine, product, quads)
     return None
+
+
+def _for_quads(machine: Machine, quads: Quads) -> type[QuadDot]:
+    if machine.multiplies_by_lane:
+        return neon_quads.SignedDot if machine.quad_lanes else neon_quads.LongProducts
+    if machine.quad_lanes:
+        return x86.Vnni
+    if machine.byte_lanes and quads.run:
+        return x86.Halves
+    return x86.WidenedQuads if machine.pair_lanes else PlainQuads

@@ -53,7 +53,7 @@ def choose_blocking(machine: Machine, product: Contraction, choices: Choices) ->
     cache = machine.l2_bytes // itemsize(dtype)
 
     # Blocks of the depth keep a strip cached, and make a long sum a sum of sums.
-    outer = tiles.depth_loops(product)[0][0]
+    outer = product.depth_loops[0][0]
     steps = min(int(STRIP_SHARE * cache) // tile.width, MAX_DEPTH_BLOCK)
 
     def depth_block_for(steps: int) -> int | None:
@@ -130,7 +130,7 @@ class MatmulSchedule:
         return Strip(tiles.panel_vectors(start, self.depth, tile, vectors), PANEL, first, columns)
 
     def _multiply_block(self, scope: Scope, strip: Strip, block: Range) -> None:
-        outer, step = tiles.depth_loops(self.product)[0][0], self.blocking.depth_block
+        outer, step = self.product.depth_loops[0][0], self.blocking.depth_block
         if step and self.dot:
             step += -step % self.dot.run
         count = dims.maximum(dims.ceildiv(outer, step), 1) if step else 1
@@ -153,7 +153,7 @@ class MatmulSchedule:
     ) -> None:
         """One block of the depth: its start and length, and its number and their count."""
         code, tile, (start, length), (turn, count) = self.code, self.tile, span, turns
-        (_, left_step), *inner = tiles.depth_loops(self.product)
+        (_, left_step), *inner = self.product.depth_loops
         inner_depth = dims.product(extent for extent, _ in inner)
         right = [vector.at(start * inner_depth * strip.step) for vector in strip.vectors]
         partial = self.partial.at((number - block[0]) * tile.rows * tile.width)

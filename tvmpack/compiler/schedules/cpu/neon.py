@@ -1,4 +1,4 @@
-"""NEON's multiply-add by lane, as inline assembly that stays in the order in which it is written.
+"""NEON's multiply-adds, as inline assembly that stays in the order in which it is written.
 
 Left to itself, LLVM puts each load just before its first use, which stalls in-order cores. For
 ARMv7 it also reorders a tile until its registers spill, and splits each multiply-add in two.
@@ -11,11 +11,37 @@ from tvm import tirx
 from tvmpack.compiler.schedules.code import Value
 
 FUNCTION = "tvmpack_multiply_add_lane"
+# Those on integers. For an exported tree, dots.h has a macro of each name.
+ON_WORDS = "tvmpack_neon_"
+
+# Each takes and gives four int32, whatever it sees in them. For AArch64, and for ARMv7.
+_FRESH, _ADDING = "=w,w,w", "=w,0,w,w"
+_ON_WORDS = {
+    "multiply_low": (_FRESH, "smull $0.8h, $1.8b, $2.8b", "vmull.s8 ${0:q}, ${1:e}, ${2:e}"),
+    "multiply_high": (_FRESH, "smull2 $0.8h, $1.16b, $2.16b", "vmull.s8 ${0:q}, ${1:f}, ${2:f}"),
+    "multiply_add_low": (_ADDING, "smlal $0.8h, $2.8b, $3.8b", "vmlal.s8 ${0:q}, ${2:e}, ${3:e}"),
+    "multiply_add_high": (
+        _ADDING,
+        "smlal2 $0.8h, $2.16b, $3.16b",
+        "vmlal.s8 ${0:q}, ${2:f}, ${3:f}",
+    ),
+    "add_long": ("=w,0,w", "sadalp $0.4s, $2.8h", "vpadal.s16 ${0:q}, ${2:q}"),
+    "add_neighbours": (
+        "=&w,w,w",
+        "addp $0.4s, $1.4s, $2.4s",
+        "vpadd.i32 ${0:e}, ${1:e}, ${1:f}; vpadd.i32 ${0:f}, ${2:e}, ${2:f}",
+    ),
+    **{f"dot_lane{i}": (_ADDING, f"sdot $0.4s, $2.16b, $3.4b[{i}]", "") for i in range(4)},
+}
 
 
 def multiply_add_lane(total: Value, vector: Value, factors: Value, lane: int) -> Value:
     """`total + vector * factors[lane]`, on four float32 each."""
     return tirx.call_pure_extern("float32x4", f"{FUNCTION}{lane}", total, vector, factors)
+
+
+def on_words(name: str, *operands: Value) -> Value:
+    return tirx.call_pure_extern("int32x4", ON_WORDS + name, *operands)
 
 
 def inline_assembly(architecture: str) -> dict[str, str]:
@@ -28,4 +54,7 @@ def inline_assembly(architecture: str) -> dict[str, str]:
             half = "e" if lane < 2 else "f"
             text, operands = f"vmla.f32 ${{0:q}}, ${{2:q}}, ${{3:{half}}}[{lane % 2}]", "=w,0,w,t"
         replacements[f"@{FUNCTION}{lane}"] = f'asm sideeffect "{text}", "{operands}"'
+    for name, (operands, *texts) in _ON_WORDS.items():
+        text = texts[architecture != "aarch64"]
+        replacements[f"@{ON_WORDS}{name}"] = f'asm sideeffect "{text}", "{operands}"'
     return replacements

@@ -163,17 +163,6 @@ def pack_strips(
                 code.store(row, first, vector.full(product.right))
 
 
-def depth_loops(product: Contraction) -> list[tuple[Dim, Dim]]:
-    """The extent and the left-hand stride of each loop over the depth, contiguous ones merged."""
-    loops: list[tuple[Dim, Dim]] = []
-    for axis in product.depth:
-        extent, step = axis.extent, product.left_stride(axis)
-        if loops and loops[-1][1] == extent * step:
-            extent = extent * loops.pop()[0]
-        loops.append((extent, step))
-    return loops
-
-
 def multiply(
     scope: Scope,
     rows: Sequence[Memory],

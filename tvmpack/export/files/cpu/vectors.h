@@ -124,27 +124,6 @@ VECTORS(i64, int64_t, int64_t) VECTORS(u64, uint64_t, int64_t)
 #define VRECPS(v, estimate) (2.0f - (v) * (estimate))
 #endif
 
-/* Each int32 holds two int16. It multiplies those of a and b, and adds each lane's two products. */
-#define MULTIPLY_PAIRS(T, a, b) PAIRS_##T(a, b)
-#define PLAIN_PAIRS(a, b) (((a) << 16 >> 16) * ((b) << 16 >> 16) + ((a) >> 16) * ((b) >> 16))
-#define PAIRS_i32x2 PLAIN_PAIRS
-#ifdef __SSE2__
-#define PAIRS_i32x4(a, b) ((i32x4)__builtin_ia32_pmaddwd128((i16x8)(a), (i16x8)(b)))
-#else
-#define PAIRS_i32x4 PLAIN_PAIRS
-#endif
-#ifdef __AVX2__
-#define PAIRS_i32x8(a, b) ((i32x8)__builtin_ia32_pmaddwd256((i16x16)(a), (i16x16)(b)))
-#else
-#define PAIRS_i32x8 PLAIN_PAIRS
-#endif
-#ifdef __AVX512BW__
-#define PAIRS_i32x16(a, b) \
-    ({ i32x16 sum_; __asm__("vpmaddwd %2, %1, %0" : "=v"(sum_) : "v"(a), "v"(b)); sum_; })
-#else
-#define PAIRS_i32x16 PLAIN_PAIRS
-#endif
-
 /* C leaves a conversion undefined where the integer cannot hold the number. */
 static inline int32_t saturate_int32(double x) {
     return x >= 0x1p31 ? INT32_MAX : x > -0x1p31 ? (int32_t)x : x == x ? INT32_MIN : 0;

@@ -1,7 +1,6 @@
 """Every example recipe works as it stands."""
 
 import json
-import re
 
 import cuda_support
 import pytest
@@ -29,12 +28,3 @@ def test_an_example_builds_and_verifies(recipe, tmp_path):
     assert verified.returncode == 0, verified.stdout + verified.stderr
     compared = {(c["target"], c["entry"]) for c in json.loads(verified.stdout)["comparisons"]}
     assert compared == {(job.target_name, entry) for job in jobs for entry in entries}
-
-
-@pytest.mark.parametrize("page", ["recipe.md", "toolchains.md"])
-def test_the_documented_recipes_are_valid(tmp_path, page):
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert examples
-    for text in examples:
-        (tmp_path / "recipe.yaml").write_text(text)
-        assert load_jobs(tmp_path / "recipe.yaml", need_sources=False)

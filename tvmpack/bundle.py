@@ -95,10 +95,9 @@ class Bundle:
         try:
             manifest = _read_json(path / MANIFEST)
         except OSError as error:
-            inner = sorted(str(found.parent) for found in path.glob(f"*/{MANIFEST}"))
-            remedy = (
-                f"Did you mean {' or '.join(inner)}?" if inner else 'Run "tvmpack build" first.'
-            )
+            around = path if os.path.isdir(path) else path.parent
+            near = sorted(str(found.parent) for found in around.glob(f"*/{MANIFEST}"))
+            remedy = f"Did you mean {' or '.join(near)}?" if near else 'Run "tvmpack build" first.'
             message = f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror})"
             raise BundleError(message, remedy=remedy) from None
         version = manifest.get("format_version") if isinstance(manifest, dict) else None

@@ -53,6 +53,8 @@ app.command("export")(export_command.export)
 app.command("toolchains")(toolchain_commands.toolchains)
 app.command("cache")(cache_command.cache)
 app.command("schema")(recipe_commands.schema)
+for _command in app.registered_commands:
+    _command.short_help = _command.callback.__doc__  # or --help would cut it short
 
 
 def _print_version(wanted: bool) -> None:

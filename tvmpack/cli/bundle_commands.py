@@ -20,6 +20,7 @@ from tvmpack.cli.options import (
     Threads,
     runner_words,
 )
+from tvmpack.errors import InputError
 
 
 def run(
@@ -45,6 +46,9 @@ def run(
     arrays = {} if inputs is None else samples.read_arrays(inputs)
     job = bundles_job(bundle, recipe)
     with open_library(bundle, threads, runner_words(runner), job) as library:
+        if inputs is None and all(variant.inputs for variant in library[entry].variants):
+            remedy = 'Write one with numpy.savez; "tvmpack inspect" shows the names and shapes.'
+            raise InputError(f"{entry} needs --inputs, an .npz file", remedy=remedy)
         signature = library[entry].resolve(arrays)
         if record:
             write_recording(record, record_run(library, signature.name, arrays))

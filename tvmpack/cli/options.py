@@ -13,7 +13,9 @@ from tvmpack.errors import InputError
 
 Recipe = Annotated[Path, Argument(help="The recipe's file.")]
 BundleFolder = Annotated[Path, Argument(help="The bundle's folder, such as dist/native.")]
-Only = Annotated[list[str] | None, Option("--only", help="Just this target; may be repeated.")]
+Only = Annotated[
+    list[str] | None, Option("--only", metavar="TARGET", help="Just this target; may be repeated.")
+]
 Out = Annotated[Path | None, Option("--out", help="The bundles' folder, instead of the recipe's.")]
 Set = Annotated[
     list[str] | None,

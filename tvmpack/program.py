@@ -142,6 +142,7 @@ class Call:
     vendor: VendorCall | None = None
     host_workspace: Dim = 0  # in bytes, for a region on a GPU's host
     cost: Cost | None = None
+    rounds_to: str = ""  # the type that `precision` lets it round a product's operands to
 
 
 @dataclass(frozen=True)
@@ -307,6 +308,7 @@ class CpuLevel:
 
     cpu: str
     features: tuple[str, ...]
+    multiplies_bfloat16: bool = False
 
 
 @dataclass(frozen=True)

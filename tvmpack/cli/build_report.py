@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tvmpack.cli import output, placement
+from tvmpack.cli import output, placement, precision_report
 from tvmpack.errors import TvmpackError
 from tvmpack.tuning import report as tuning_report
 
@@ -33,6 +33,8 @@ def print_results(
     for name, use in uses.items():
         print(output.printable(tuning_report.summary(name, use)))
     for name, target in targets.items():
+        for entry, used in target["precision"].items():
+            print(output.printable(precision_report.summary(name, entry, used)))
         for entry, placed in target["placement"].items():
             lines = [f"  {label:<12}{text}" for label, text in placement.rows(placed, whole=False)]
             print(output.printable("\n".join(["", f"Placement of {entry} for {name}", *lines])))
@@ -46,6 +48,7 @@ def _described(built: Built, explain: bool) -> dict[str, Any]:
         "bundle": str(bundle.path),
         "files": [{"path": str(file), "bytes": file.stat().st_size} for file in bundle.files],
         "placement": {name: e["placement"] for name, e in entries.items() if e["placement"]},
+        "precision": {name: e["precision"] for name, e in entries.items() if e.get("precision")},
         "tuning": bundle.manifest.get("tuning"),
     }
     explanation = {

@@ -53,6 +53,10 @@ def verify(
         Path | None,
         Option("--save", metavar="DIR", help="--layers, keeping the tensors and the wrong layer."),
     ] = None,
+    original: Annotated[
+        Path | None,
+        Option("--original", metavar="MODEL", help="Measure accuracy against this ONNX model."),
+    ] = None,
     runner: Runner = None,
     opencl_device: OpenclDevice = None,
     junit_file: Junit = None,
@@ -60,7 +64,7 @@ def verify(
     debug: Debug = False,
 ) -> None:
     """Compare each bundle with an independent reference. Missing bundles are built first."""
-    from tvmpack.cli import layer_report
+    from tvmpack.cli import layer_report, precision_report
     from tvmpack.layers.check import Settings
     from tvmpack.loader import samples
     from tvmpack.recipe import load_jobs
@@ -71,16 +75,20 @@ def verify(
     with junit.reporting_errors(junit_file, "verify"):
         prefix = runner_words(runner)
         given = None if inputs is None else samples.read_arrays(inputs)
+        if original and against:
+            raise InputError("--original and --against each name a reference: give one of them")
         verdict: Verdict
         reports: list[Report] = []
         if layers := layers or any(x is not None for x in (against, recording, save)):
-            settings = Settings(recipe, given, prefix, save=save)
+            settings = Settings(recipe, given, prefix, save=save, original=original)
             verdict = found = _verify_layers(settings, load, only or [], against, recording)
             reports = found.reports
         else:
             jobs = load(only or ())
             with output.progress() as report:
-                verdict = verify_all(jobs, given, report, prefix)
+                verdict = verify_all(jobs, given, report, prefix, original)
+        if original and verdict.comparisons:
+            _require_measured(verdict, original)
     differs = not all(comparison.passed for comparison in verdict.comparisons)
     differs |= any(run.first_wrong for run in reports)
     errors = _errors(verdict, named=bool(only))
@@ -91,6 +99,7 @@ def verify(
         result: dict[str, Any] = {
             "passed": not (differs or errors),
             "comparisons": list(map(asdict, verdict.comparisons)),
+            "accuracy": list(map(asdict, verdict.accuracy)),
             "not_checked": list(map(asdict, verdict.not_checked)),
             "out_of_date": verdict.out_of_date,
             "wrong_rules": list(map(asdict, verdict.wrong_rules)),
@@ -102,6 +111,8 @@ def verify(
         )
     elif verdict.comparisons:
         _print_comparisons(verdict.comparisons)
+        if verdict.accuracy:
+            precision_report.print_accuracy(verdict.accuracy, given is not None)
     layer_report.print_reports(reports, tables=not as_json)
     for name, how in verdict.runners.items():
         if how.runner:
@@ -151,6 +162,12 @@ def _verify_layers(
         raise InputError(f'there is no target to compare with "{against}"', remedy=remedy)
     with output.progress() as report:
         return check_all(jobs, replace(settings, against=other, recording=recording), report)
+
+
+def _require_measured(verdict: Verdict, original: Path) -> None:
+    if not any(found.reference == original.name for found in verdict.accuracy):
+        remedy = "It must have an entry's input names, and as many outputs."
+        raise InputError(f"{original} is the original of no entry", remedy=remedy)
 
 
 def _errors(verdict: Verdict, named: bool) -> list[TvmpackError]:

@@ -113,7 +113,8 @@ def compile_own(functions: dict[str, Any], level: Level) -> Any:
     target = Target({**level.config, "cl-opt": options})
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
-    return adapt(tvm.get_global_func("target.build.llvm")(module, target), level.triple)
+    built = tvm.get_global_func("target.build.llvm")(module, target)
+    return adapt(built, level.triple, bool(level.machine.bfloat_lanes))
 
 
 def _compile_foreign(functions: dict[str, Any], level: Level) -> Any:

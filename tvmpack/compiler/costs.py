@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tvmpack import dims
-from tvmpack.compiler.ir import contraction, winograd
+from tvmpack.compiler.ir import bfloat, contraction, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Stage, Step
@@ -38,7 +38,7 @@ def cost_of(step: Step) -> Cost | None:
         operations = dims.total(runs for part, runs in parts if part.op not in _NO_ARITHMETIC)
     return Cost(
         operations,
-        _arithmetic(products[0][0]) if products else "elementwise",
+        _arithmetic(nest, products[0][0]) if products else "elementwise",
         weight_bytes=dims.total(size for b, size in sizes.items() if b.data is not None),
         other_bytes=dims.total(size for b, size in sizes.items() if b.data is None),
     )
@@ -77,7 +77,9 @@ def _multiply_adds(nest: Nest, reduction: Expr, steps: Dim) -> Dim:
     return steps * next((_PACKED[p][0] for p in _packings(reduction) if p in _PACKED), 1)
 
 
-def _arithmetic(reduction: Expr) -> str:
+def _arithmetic(nest: Nest, reduction: Expr) -> str:
+    if bfloat.multiplies_bfloats(nest):
+        return bfloat.BFLOAT
     if packed := [_PACKED[p][1] for p in _packings(reduction) if p in _PACKED]:
         return packed[0]
     if not is_float(reduction.dtype):

@@ -79,7 +79,7 @@ def cpu_levels(target: CpuTarget) -> list[Level]:
         parent.keep(key, content)
     levels = [
         Level(
-            CpuLevel(level["needs"]["cpu"], tuple(level["needs"]["features"])),
+            CpuLevel(**level["needs"] | {"features": tuple(level["needs"]["features"])}),
             level["config"],
             Machine(**level["machine"]),
             target.triple,
@@ -131,7 +131,9 @@ def _level(target: CpuTarget, cpu: str) -> Level:
     if name == "arm" and "neon" not in features:
         unchecked.append("d32")  # only NEON guarantees the upper half of the registers
     final = config(cpu, attributes + [f"-{feature}" for feature in sorted(unchecked)])
-    return Level(needs, final, machine_for(name, _features(final)), target.triple)
+    fitted = machine_for(name, _features(final))
+    needs = replace(needs, multiplies_bfloat16=bool(fitted.bfloat_lanes))
+    return Level(needs, final, fitted, target.triple)
 
 
 def _features(config: dict[str, Any]) -> set[str]:

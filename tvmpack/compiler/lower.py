@@ -18,6 +18,8 @@ from tvmpack.compiler.flow import Timeline
 from tvmpack.compiler.indices import index_ranges
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.algorithms import Routine
+from tvmpack.compiler.ir.bfloat import BFLOAT, multiplies_bfloats
+from tvmpack.compiler.ir.contraction import any_product
 from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
 from tvmpack.compiler.ir.kernel import KernelBody, anonymise
@@ -281,7 +283,16 @@ class ProgramBuilder:
             work=work,
             vendor=vendor,
             cost=cost_of(step),
+            rounds_to="" if exact else self._rounding(step, bool(vendor)),
         )
+
+    def _rounding(self, step: Step, is_vendors: bool) -> str:
+        if not isinstance(step, Stage):
+            return "tf32" if is_vendors and step.reads[0].dtype == "float32" else ""
+        if not self._job.gpu:
+            return BFLOAT if multiplies_bfloats(step.nest) else ""
+        product = any_product(step.nest.expr, step.nest.loops)
+        return "tf32" if product and "float32" in (product.left.dtype, product.right.dtype) else ""
 
     def _weight(self, buffer: Buffer, data: NDArray[Any], digest: str) -> Tensor:
         number = len(self._weights)

@@ -9,16 +9,18 @@ from typing import Any
 
 import tvm
 
-from tvmpack.compiler.schedules.cpu import neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, neon
 from tvmpack.triple import Triple
 
 
-def adapt(module: Any, triple: Triple) -> Any:
+def adapt(module: Any, triple: Triple, has_bfloats: bool = False) -> Any:
     """TVM has no options for these changes, but it reads back the text of a module."""
     edits = _edits(triple)
+    code = module.inspect_source("ll") if edits or has_bfloats else ""
+    if bfloat_instructions.PREFIX in code:
+        edits += bfloat_instructions.inline_assembly(triple.architecture)
     if not edits:
         return module
-    code = module.inspect_source("ll")
     for pattern, replacement in edits:
         code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:

@@ -92,7 +92,9 @@ def lower(
                 if job.gpu:
                     optimise_for_gpu(part, job.opt_level, job.gpu.libraries)
                 else:
-                    optimise(part, job.opt_level, [level.machine for level in levels])
+                    optimise(
+                        part, job.opt_level, [level.machine for level in levels], spec.precision
+                    )
         builder.add_entry(spec, graph, placement)
         found.append(layers)
     return found

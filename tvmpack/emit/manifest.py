@@ -11,7 +11,7 @@ from typing import Any
 
 from tvmpack import bounds, dims, provenance, shape_rules
 from tvmpack.bundle import FORMAT_VERSION
-from tvmpack.emit import layer_record
+from tvmpack.emit import layer_record, precision
 from tvmpack.integrity import Identity, identify
 from tvmpack.job import Job
 from tvmpack.program import DeviceCode, Entry, Program, Tensor
@@ -23,6 +23,7 @@ def manifest_text(
 ) -> str:
     """`folder` holds the bundle's other files."""
     graphs = dict(job.files.graphs)
+    asked = {spec.name: spec.precision for spec in job.entries}
     cuda = _cuda_code(program)
     written = [name for name in job.files.all if (folder / name).exists()]
     manifest = {
@@ -51,7 +52,9 @@ def manifest_text(
             "gpu": cuda and _gpu_needs(program, cuda),
             "opencl": _opencl_needs(program) if program.device and not cuda else None,
         },
-        "entries": {e.name: _entry(program, e, graphs[e.name]) for e in program.entries},
+        "entries": {
+            e.name: _entry(program, e, graphs[e.name], asked[e.name]) for e in program.entries
+        },
         "built_from": provenance.describe(job, program),
         "kernels": len(program.kernels),
         "weights": len(program.weights),
@@ -70,7 +73,7 @@ def manifest_text(
     return json.dumps(manifest, indent=1, ensure_ascii=False) + "\n"
 
 
-def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
+def _entry(program: Program, entry: Entry, graph: str, asked: str) -> dict[str, Any]:
     cuda = _cuda_code(program)
     return {
         "function": entry.function,
@@ -85,6 +88,7 @@ def _entry(program: Program, entry: Entry, graph: str) -> dict[str, Any]:
         "calls": [program.kernels[call.kernel].name for call in entry.calls],
         "vendor_calls": Counter(filter(None, map(program.vendor_of, entry.calls))),
         "placement": entry.placement and asdict(entry.placement),
+        "precision": precision.describe(program, entry, asked),
         "layers": layer_record.record(entry),
         "checks_indices": not any(program.kernels[call.kernel].foreign for call in entry.calls),
         "shape_rules": shape_rules.describe(entry),

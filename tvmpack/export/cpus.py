@@ -21,13 +21,19 @@ _FEATURES: dict[str, dict[str, tuple[str, str]]] = {
         # Older compilers have no test for it, but it came before FMA.
         "f16c": ("-mf16c", '__builtin_cpu_supports("fma")'),
         **{name: (f"-m{name}", f'__builtin_cpu_supports("{name}")') for name in _VNNI},
+        "avx512bf16": ("-mavx512bf16", '__builtin_cpu_supports("avx512bf16")'),
     },
-    "aarch64": {"dotprod": ("-march=armv8.2-a+dotprod", _AT_HWCAP.format(20))},
+    "aarch64": {
+        "dotprod": ("-march=armv8.2-a+dotprod", _AT_HWCAP.format(20)),
+        # The last -march wins, and BF16 came after the dot products.
+        "bf16": ("-march=armv8.2-a+dotprod+bf16", "getauxval(AT_HWCAP2) >> 14 & 1"),
+    },
     "arm": {"neon": ("-mfpu=neon", _AT_HWCAP.format(12))},
     "riscv64": {"v": ("-march=rv64gcv", _AT_HWCAP.format(21))},
 }
 # Only newer compilers know these, so a tree asks for each only if a kernel has its word.
 _ON_DEMAND = {"avxvnni": "DOT_QUADS(i32x8", "avx512vnni": "DOT_", "dotprod": "DOT_LANE"}
+_ON_DEMAND |= {"avx512bf16": "bfloat16_", "bf16": "bfloat16_"}
 
 
 class Cpu(NamedTuple):

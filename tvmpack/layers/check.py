@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +17,7 @@ from tvmpack.errors import ArgumentError, BundleError, InputError, ToolchainErro
 from tvmpack.job import EntrySpec, Job, PythonSource, TorchSource
 from tvmpack.layers import against, replay, save
 from tvmpack.layers.judge import Finding, judge
+from tvmpack.layers.limits import Limits
 from tvmpack.layers.record import Record, read_record
 from tvmpack.layers.recording import Recording, record_run
 from tvmpack.layers.replay import Array, Expected, Run
@@ -27,7 +28,7 @@ from tvmpack.runners import open_library
 from tvmpack.verify import entries as verify
 from tvmpack.verify.difference import TOLERANCES, relative_error
 from tvmpack.verify.entries import Comparison, NotChecked, Runner, Verdict
-from tvmpack.verify.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE
+from tvmpack.verify.estimate import HALF_LIMITS
 from tvmpack.verify.trials import SIZES, Trial, run_trials
 
 
@@ -39,6 +40,7 @@ class Settings:
     against: Job | None = None
     recording: Recording | None = None
     save: Path | None = None
+    original: Path | None = None
 
 
 @dataclass
@@ -75,7 +77,7 @@ def most_telling(reports: Sequence[Report]) -> Report:
 
 
 def check_all(jobs: Sequence[Job], settings: Settings, progress: Progress) -> LayerVerdict:
-    verdict = LayerVerdict()
+    verdict = LayerVerdict(original=settings.original)
     with ExitStack() as stack:
         other = None
         if job := settings.against:
@@ -188,17 +190,21 @@ class _Target:
         ]
         infos = [TensorInfo(t["name"], t["dtype"], ()) for t in described["outputs"]]
         ended = [trial for trial in trials if trial.outputs]
+        limits = Limits(spec.name, record, self._job, self._settings.against)
         if self._other:
             found = [against.expected_by(self._other, spec.name, record, run) for run in runs]
             expected = [layers for layers, _ in found]
             comparisons = [
                 comparison
                 for trial, (_, theirs) in zip(trials, found, strict=True)
-                for comparison in self._against_outputs(spec, record, infos, trial, theirs)
+                for comparison in self._against_outputs(spec, record, limits, infos, trial, theirs)
             ]
         else:
-            expected = replay.expected(spec, record, runs)
-            comparisons = list(verify.compare(self._job, spec, infos, ended)) if ended else []
+            expected = replay.expected(spec, record, runs, limits.measured)
+            verdict = self._verdict
+            comparisons = (
+                list(verify.compare(self._job, spec, infos, ended, verdict)) if ended else []
+            )
         self._verdict.comparisons.extend(comparisons)
 
         covered = {call for layer in record.layers for call in layer.calls}
@@ -214,7 +220,7 @@ class _Target:
                     entry=spec.name,
                     inputs=shapes,
                     reference=self._reference(spec),
-                    layers=judge(record, described, run, each, partial(self._tolerance, spec)),
+                    layers=judge(record, described, run, each, limits.of_layer),
                     other_kernels=others,
                     outputs_passed=all(c.passed for c in comparisons if c.inputs == shapes),
                     stopped=recording.run.error or None,
@@ -232,22 +238,11 @@ class _Target:
             return "ONNX Runtime, on PyTorch's translation"
         return "TVM, unscheduled" if isinstance(spec.source, PythonSource) else "ONNX Runtime"
 
-    def _allowed(self, spec: EntrySpec, dtype: str) -> float:
-        """By either side's `precision`."""
-        jobs = filter(None, (self._job, self._settings.against))
-        return max(verify.precision_limit(job, spec.name, dtype) for job in jobs)
-
-    def _tolerance(self, spec: EntrySpec, dtype: str, read: Collection[str]) -> float:
-        units = [
-            UNITS_IN_LAST_PLACE * HALF_LIMITS[t][0] for t in HALF_LIMITS.keys() & {dtype, *read}
-        ]
-        limit = max(TOLERANCES.get(dtype, 0), self._allowed(spec, dtype), *units)
-        return limit if is_float(dtype) else 0
-
     def _against_outputs(
         self,
         spec: EntrySpec,
         record: Record,
+        limits: Limits,
         infos: Sequence[TensorInfo],
         trial: Trial,
         theirs: Sequence[Array],
@@ -259,7 +254,7 @@ class _Target:
         loosest = [most for half, (_, most) in HALF_LIMITS.items() if half in types]
         for info, ours, wanted in zip(infos, trial.outputs, theirs, strict=False):
             # Each may be that far from the truth.
-            each = max(TOLERANCES.get(info.dtype, 0), self._allowed(spec, info.dtype))
+            each = max(TOLERANCES.get(info.dtype, 0), limits.of_output(info.dtype))
             limit = max([2 * each, *loosest]) * is_float(info.dtype)
             error = relative_error(ours, wanted)
             where = (self._job.target_name, spec.name, info.name, shapes, self._reference(spec))

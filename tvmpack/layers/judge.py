@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tvmpack.dtypes import is_float
+from tvmpack.layers.limits import Limit
 from tvmpack.layers.record import Layer, Record
 from tvmpack.layers.replay import Array, Expected, Run
 from tvmpack.verify.difference import relative_error
@@ -47,9 +48,9 @@ def judge(
     described: Mapping[str, Any],
     run: Run,
     expected: Mapping[int, Expected],
-    tolerance: Callable[[str, Collection[str]], float],
+    tolerance: Callable[[Layer, Collection[str]], Limit],
 ) -> list[Finding]:
-    """`described` is from the manifest. `tolerance` gets the types that a layer gives and reads."""
+    """`described` is from the manifest. `tolerance` gets a layer, and the types that it reads."""
     findings: list[Finding] = []
     layers: list[Layer] = []
     joining = {index for index, each in expected.items() if each.joins_next}
@@ -60,7 +61,7 @@ def judge(
             finding.note = "the run did not reach it"
             continue
         types = [layers[read].dtype for read in layer.reads]
-        _measure(finding, run.layers[index], expected[index], tolerance(layer.dtype, types))
+        _measure(finding, run.layers[index], expected[index], tolerance(layer, types))
         spoilt = [findings[i] for i in layer.reads if findings[i].result in ("wrong", "inherited")]
         if finding.result == "wrong" and any(each.nan or each.infinite for each in spoilt):
             # Kernels need not agree on how far such a value spreads.
@@ -103,7 +104,8 @@ def _described(
     )
 
 
-def _measure(finding: Finding, actual: Array, expected: Expected, limit: float) -> None:
+def _measure(finding: Finding, actual: Array, expected: Expected, allowed: Limit) -> None:
+    limit = max(allowed)
     finding.shape = list(actual.shape)
     if is_float(actual.dtype.name):
         finding.nan, finding.infinite = int(np.isnan(actual).sum()), int(np.isinf(actual).sum())
@@ -114,7 +116,9 @@ def _measure(finding: Finding, actual: Array, expected: Expected, limit: float) 
         finding.note = expected.reason
         return
     if isinstance(wanted, Estimate):
-        limit, wanted = wanted.tolerance, wanted.nearest(actual)
+        limit, wanted = max(wanted.tolerance, allowed.rounding), wanted.nearest(actual)
+    elif expected.spread is not None:
+        limit = expected.spread
     error = relative_error(actual, wanted)
     finding.own_error, finding.tolerance = _shown(error), limit
     if error <= limit:

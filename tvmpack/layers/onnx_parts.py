@@ -15,8 +15,9 @@ from tvmpack.layers.replay import Array, Tensors
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
 from tvmpack.model_files.onnx_identity import model_digest, node_name
-from tvmpack.verify import onnx_halves, onnx_quantised
+from tvmpack.verify import onnx_halves, onnx_operands, onnx_quantised
 from tvmpack.verify.estimate import Estimate
+from tvmpack.verify.precision import UNITS
 from tvmpack.verify.references import run_onnx
 
 # Before it, every weight had to be listed as an input too.
@@ -83,6 +84,19 @@ class OnnxPart:
         if onnx_halves.halves_in(proto):
             return [results[0] for results in onnx_halves.estimates(proto, feeds, run)[1]]
         return [results[0] for results in run(proto, feeds)[1]]
+
+    def spreads(self, feeds: Sequence[Tensors], exact: Sequence[Array]) -> Sequence[float]:
+        proto = self._proto(feeds[0], exact[0], fixed=False)
+        onnx_quantised.avoid_saturation(proto)
+        onnx_operands.round_operands(proto)
+        count, half_unit, limits = onnx_operands.RUNS, UNITS["bfloat16"] / 2, []
+        scaled = [each for feed in feeds for each in onnx_operands.with_scales([feed] * count)]
+        results = [outputs[0] for outputs in run_onnx(self._model.spec, proto, scaled)[1]]
+        for i, wanted in enumerate(exact):
+            found = onnx_quantised.spread(wanted, results[i * count : (i + 1) * count])
+            # Its result may be stored as bfloat16 too.
+            limits.append(max(found.largest, half_unit) + half_unit)
+        return limits
 
     def save(self, folder: Path, feed: Tensors, like: Array) -> dict[str, Any]:
         onnx.save(self._proto(feed, like, fixed=True), folder / "layer.onnx")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack import worker
@@ -33,6 +34,12 @@ class Part(Protocol):
         """Write it as a model of its own, and return a recipe's settings for that."""
 
 
+@runtime_checkable
+class Rounds(Protocol):
+    def spreads(self, feeds: Sequence[Tensors], exact: Sequence[Array]) -> Sequence[float]:
+        """How far from each exact result one may be whose products round to bfloat16."""
+
+
 class Model(Protocol):
     digest: str
     inputs: list[str]
@@ -54,10 +61,14 @@ class Expected:
     whole: Array | None = None  # from the model's inputs
     reason: str = ""
     joins_next: bool = False  # the layers that read it are judged from before it
+    spread: float | None = None  # the limit, where the reference has measured one
 
 
-def expected(spec: EntrySpec, record: Record, runs: Sequence[Run]) -> list[dict[int, Expected]]:
-    found: list[dict[int, Expected]] = _with_model(spec, record, "replay", runs)
+def expected(
+    spec: EntrySpec, record: Record, runs: Sequence[Run], rounding: Collection[int]
+) -> list[dict[int, Expected]]:
+    """The products of the layers in `rounding` take their operands as bfloat16."""
+    found: list[dict[int, Expected]] = _with_model(spec, record, "replay", runs, rounding)
     return found
 
 
@@ -89,7 +100,9 @@ def perform(model: Model, spec: EntrySpec, record: Record, action: str, argument
     )
 
 
-def _replay(model: Model, record: Record, runs: Sequence[Run]) -> list[dict[int, Expected]]:
+def _replay(
+    model: Model, record: Record, runs: Sequence[Run], rounding: Collection[int]
+) -> list[dict[int, Expected]]:
     ours = [dict(zip(model.inputs, run.inputs, strict=True)) for run in runs]
     theirs = [dict(tensors) for tensors in ours]
     found: list[dict[int, Expected]] = [{} for _ in runs]
@@ -102,7 +115,9 @@ def _replay(model: Model, record: Record, runs: Sequence[Run]) -> list[dict[int,
             results = [Expected(ours[n][layer.name], theirs[n][layer.name]) for n in reached]
         else:
             cases = [(ours[n], theirs[n], runs[n].layers[index]) for n in reached]
-            results = _computed(model.part(layer.name, known), cases)
+            results = _computed(part := model.part(layer.name, known), cases)
+            if index in rounding:
+                results = _with_spreads(part, [ours[n] for n in reached], results)
         for number, result in zip(reached, results, strict=True):
             found[number][index], actual = result, runs[number].layers[index]
             ours[number].setdefault(layer.name, actual)
@@ -127,6 +142,19 @@ def _computed(part: Part, cases: Sequence[tuple[Tensors, Tensors, Array]]) -> li
         return [Expected(None, _central(whole), reason) for whole in part.run(theirs, like)]
     except InputError:
         return [Expected(reason=f"the reference cannot run it. {problem}")]
+
+
+def _with_spreads(
+    part: Part, tensors: Sequence[Tensors], results: list[Expected]
+) -> list[Expected]:
+    exact = [result.own for result in results if isinstance(result.own, np.ndarray)]
+    if not isinstance(part, Rounds) or len(exact) < len(results):
+        return results
+    try:
+        spreads = part.spreads([{n: each[n] for n in part.inputs} for each in tensors], exact)
+    except InputError:
+        return results
+    return [replace(result, spread=x) for result, x in zip(results, spreads, strict=True)]
 
 
 def _central(result: Array | Estimate) -> Array:

@@ -32,9 +32,12 @@ from tvmpack.runners import open_library
 from tvmpack.runners.launch import emulator_for
 from tvmpack.toolchain.host import missing_features
 from tvmpack.triple import Triple
+from tvmpack.verify.accuracy import Accuracy
 from tvmpack.verify.difference import TOLERANCES, relative_error, rms_error
-from tvmpack.verify.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE, Estimate
-from tvmpack.verify.references import run_reference, run_with_noise
+from tvmpack.verify.estimate import Estimate
+from tvmpack.verify.exact import accuracy_of
+from tvmpack.verify.precision import rounding_of
+from tvmpack.verify.references import run_reference, run_with_noise, takes_noise
 from tvmpack.verify.trials import Trial, run_trials, smallest_trials
 
 UNSUITABLE_INPUTS = "Made-up inputs do not suit this entry: give some with --inputs."
@@ -87,13 +90,19 @@ class Verdict:
     devices: dict[str, str] = field(default_factory=dict)  # of the OpenCL targets that ran here
     out_of_date: dict[str, list[str]] = field(default_factory=dict)  # what has changed since
     errors: dict[str, TvmpackError] = field(default_factory=dict)
+    accuracy: list[Accuracy] = field(default_factory=list)
+    original: Path | None = None  # a model to measure that against
 
 
 def verify_all(
-    jobs: Sequence[Job], given: Arrays | None, progress: Progress, runner: Sequence[str] = ()
+    jobs: Sequence[Job],
+    given: Arrays | None,
+    progress: Progress,
+    runner: Sequence[str] = (),
+    original: Path | None = None,
 ) -> Verdict:
     """Check each bundle that can be run from here, on the given inputs or on made-up ones."""
-    verdict = Verdict()
+    verdict = Verdict(original=original)
     for job in jobs:
         report = partial(progress, job.target_name)
         try:
@@ -154,7 +163,7 @@ def _verify_job(job: Job, given: Arrays | None, verdict: Verdict, runner: Sequen
                 unfit.append(NotChecked(job.target_name, spec.name, error.message))
             else:
                 infos = library.signatures[spec.name].outputs
-                found = list(compare(job, spec, infos, trials))
+                found = list(compare(job, spec, infos, trials, verdict))
                 # In small calls often no rounding is in doubt, and the usual limit then holds.
                 if given is None and any(c.passed and _NOISE in c.reference for c in found):
                     small = list(smallest_trials(library, spec.name, trials))
@@ -215,23 +224,27 @@ def _find_wrong_rules(
     verdict.wrong_rules.extend(s for s in suspects if s.entry not in wrong_anyway)
 
 
-def precision_limit(job: Job, entry: str, dtype: str) -> float:
-    """What `precision` allows. A GPU then uses TF32, which has float16's digits; a CPU nothing."""
-    rounds = job.gpu and any(e.name == entry and e.precision != "exact" for e in job.entries)
-    affected = dtype == "float32" or dtype in HALF_LIMITS
-    return UNITS_IN_LAST_PLACE * HALF_LIMITS["float16"][0] if rounds and affected else 0
-
-
 def compare(
-    job: Job, spec: EntrySpec, infos: Sequence[TensorInfo], trials: Sequence[Trial]
+    job: Job,
+    spec: EntrySpec,
+    infos: Sequence[TensorInfo],
+    trials: Sequence[Trial],
+    verdict: Verdict | None = None,
 ) -> Iterator[Comparison]:
+    """What low precision costs in these trials is added to `verdict`."""
     trials, reference, expected = _expected(spec, trials)
+    if verdict:
+        found = accuracy_of(job, spec, infos, trials, reference, expected, verdict.original)
+        verdict.accuracy.extend(found)
+    rounding = rounding_of(job, spec.name)
+    measurable = rounding.is_measured and takes_noise(spec)
+    allowed = [rounding.limit(info.dtype, measurable) for info in infos]
     rows = [
-        list(_plainly(job, spec.name, infos, trial, reference, theirs))
+        list(_plainly(job, spec.name, infos, allowed, trial, reference, theirs))
         for trial, theirs in zip(trials, expected, strict=True)
     ]
     doubtful = [i for i, row in enumerate(rows) if any(c.error and not c.passed for c in row)]
-    noisy = run_with_noise(spec, [trials[i] for i in doubtful]) if doubtful else None
+    noisy = run_with_noise(spec, [trials[i] for i in doubtful], measurable) if doubtful else None
     for i, others in zip(doubtful, noisy or (), strict=False):
         outputs = zip(rows[i], trials[i].outputs, expected[i], *others, strict=True)
         rows[i] = [_within_spread(c, ours, wanted, rest) for c, ours, wanted, *rest in outputs]
@@ -257,6 +270,7 @@ def _plainly(
     job: Job,
     entry: str,
     infos: Sequence[TensorInfo],
+    allowed: Sequence[float],
     trial: Trial,
     reference: str,
     theirs: Sequence[Any],
@@ -268,7 +282,7 @@ def _plainly(
         limit = TOLERANCES.get(info.dtype, 0)
         if isinstance(wanted, Estimate):
             limit, wanted = wanted.tolerance, wanted.nearest(ours)
-        limit = max(limit, precision_limit(job, entry, info.dtype))
+        limit = max(limit, allowed[position])
         distance = math.inf if wanted is None else relative_error(ours, wanted)
         shown = distance if math.isfinite(distance) else None
         yield Comparison(
@@ -279,7 +293,7 @@ def _plainly(
 def _within_spread(
     plain: Comparison, ours: NDArray[Any], wanted: NDArray[Any], noisy: Sequence[NDArray[Any]]
 ) -> Comparison:
-    """Judge a quantised model's output by how far the reference itself moves under noise."""
+    """Judge an output that roundings move by how far the reference itself moves under noise."""
     from tvmpack.verify.onnx_quantised import spread
 
     if plain.passed or plain.error is None:

@@ -27,6 +27,8 @@ class Estimate:
     precise: NDArray[Any]  # rounded by explicit casts only, and at the end
     stepwise: NDArray[Any]  # rounded after every operator
     tolerance: float
+    unrounded: NDArray[Any]  # `precise` before its last rounding
+    halves: tuple[str, ...]  # the model's 16-bit types
 
     def nearest(self, actual: NDArray[Any]) -> NDArray[Any]:
         """For each element, the nearer of the two results."""
@@ -43,12 +45,13 @@ class Estimate:
 
 def estimate(precise: Any, stepwise: Any, dtype: str, halves: Collection[str]) -> Estimate:
     """For an output of type `dtype`, of a model that uses the 16-bit types `halves`."""
+    source = np.asarray(precise), tuple(halves)
     precise, stepwise = converted(precise, dtype), converted(stepwise, dtype)
     if not is_float(dtype):
-        return Estimate(precise, stepwise, 0)
+        return Estimate(precise, stepwise, 0, *source)
     finite = np.isfinite(precise) & np.isfinite(stepwise)
     first, second = precise[finite].astype("float64"), stepwise[finite].astype("float64")
     scale = np.abs(first).max(initial=0)
     gap = float(np.abs(first - second).max() / scale) if scale else 0
     unit, most = max(HALF_LIMITS[half] for half in halves)
-    return Estimate(precise, stepwise, min(unit + 2 * gap, most))
+    return Estimate(precise, stepwise, min(unit + 2 * gap, most), *source)

@@ -7,16 +7,17 @@ later layers amplify that. How much is measured, by running the reference with s
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from tvmpack.verify.difference import relative_error, rms_error
+from tvmpack.verify.onnx_graphs import constant, graphs, replace_nodes, tensor_types
 
 # The input that each operator's rounding depends on: its data, or the scale of its result.
 _ROUNDED_INPUT = {
@@ -56,7 +57,7 @@ def spread(wanted: NDArray[Any], noisy: Sequence[NDArray[Any]]) -> Spread:
 
 
 def is_quantised(model: onnx.ModelProto) -> bool:
-    nodes = [node for graph in _graphs(model.graph) for node in graph.node]
+    nodes = [node for graph in graphs(model.graph) for node in graph.node]
     nodes += [node for function in model.functions for node in function.node]
     return any(node.op_type in _ROUNDED_INPUT or node.op_type in _RIGHT_SIDE for node in nodes)
 
@@ -66,8 +67,8 @@ def avoid_saturation(model: onnx.ModelProto) -> None:
 
     On x86 without VNNI, ONNX Runtime adds such products in pairs that saturate at 16 bits.
     """
-    types, serials = _types(model), itertools.count()
-    for graph in _graphs(model.graph):
+    types, serials = tensor_types(model), itertools.count()
+    for graph in graphs(model.graph):
         nodes = []
         for node in graph.node:
             right, zero = _RIGHT_SIDE.get(node.op_type, (0, 0))
@@ -79,14 +80,14 @@ def avoid_saturation(model: onnx.ModelProto) -> None:
                     nodes += _unsigned(node.input[position], name)
                     node.input[position] = name
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
 
 
 def add_noise(model: onnx.ModelProto) -> None:
     """The model then takes the inputs that `with_noise` gives."""
-    types, serials = _types(model), itertools.count()
-    weights = {tensor.name for graph in _graphs(model.graph) for tensor in graph.initializer}
-    for graph in _graphs(model.graph):
+    types, serials = tensor_types(model), itertools.count()
+    weights = {tensor.name for graph in graphs(model.graph) for tensor in graph.initializer}
+    for graph in graphs(model.graph):
         nodes = []
         for node in graph.node:
             position = _ROUNDED_INPUT.get(node.op_type)
@@ -97,7 +98,7 @@ def add_noise(model: onnx.ModelProto) -> None:
                 node.input[position] = f"noisy {next(serials)}"
                 nodes += _noisy(source, node.input[position])
             nodes.append(node)
-        _replace_nodes(graph, nodes)
+        replace_nodes(graph, nodes)
     for name in (_FREQUENCY, _PHASE):
         model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
 
@@ -113,8 +114,8 @@ def _noisy(x: str, result: str) -> list[onnx.NodeProto]:
     """x + NOISE * size * cos(frequency * x / size + phase), where size is |x| + mean |x|."""
     own = [f"{result}.{step}" for step in range(12)]
     return [
-        _constant(own[0], np.float32(NOISE)),
-        _constant(own[1], np.float32(1e-30)),
+        constant(own[0], np.float32(NOISE)),
+        constant(own[1], np.float32(1e-30)),
         helper.make_node("Abs", [x], [own[2]]),
         helper.make_node("ReduceMean", [own[2]], [own[3]], keepdims=0),
         helper.make_node("Add", [own[3], own[1]], [own[4]]),
@@ -131,37 +132,11 @@ def _noisy(x: str, result: str) -> list[onnx.NodeProto]:
 
 def _unsigned(signed: str, result: str) -> list[onnx.NodeProto]:
     if not signed:
-        return [_constant(result, np.uint8(128))]
+        return [constant(result, np.uint8(128))]
     offset, wide, shifted = (f"{result}.{step}" for step in range(3))
     return [
-        _constant(offset, np.int32(128)),
+        constant(offset, np.int32(128)),
         helper.make_node("Cast", [signed], [wide], to=TensorProto.INT32),
         helper.make_node("Add", [wide, offset], [shifted]),
         helper.make_node("Cast", [shifted], [result], to=TensorProto.UINT8),
     ]
-
-
-def _constant(name: str, value: Any) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
-
-
-def _replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    del graph.node[:]
-    graph.node.extend(nodes)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Inner ones first, since replacing a graph's nodes copies them."""
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("g"):
-            yield from _graphs(attribute.g)
-    yield graph
-
-
-def _types(model: onnx.ModelProto) -> dict[str, int]:
-    types: dict[str, int] = {}
-    for graph in _graphs(onnx.shape_inference.infer_shapes(model).graph):
-        values = [*graph.input, *graph.value_info, *graph.output]
-        types |= {value.name: value.type.tensor_type.elem_type for value in values}
-        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    return types

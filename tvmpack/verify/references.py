@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,23 +43,70 @@ def run_reference(
     return run_onnx(spec, model, feeds)
 
 
-def run_with_noise(spec: EntrySpec, trials: Sequence[Trial]) -> list[list[Results]] | None:
-    """For a quantised model in float32, several right results for each trial."""
+def _onnx_path(spec: EntrySpec) -> Path | None:
     if isinstance(spec.source, PythonSource | TorchSource):
         return None
     from tvmpack.model_files import onnx_file
-    from tvmpack.verify import onnx_halves, onnx_quantised
 
-    where = spec.places.get("source", "")
-    path = onnx_file.locate(spec.source, where)
-    outline = onnx_file.read(path, where, weights=False)
-    if onnx_halves.halves_in(outline) or not onnx_quantised.is_quantised(outline):
+    return onnx_file.locate(spec.source, spec.places.get("source", ""))
+
+
+def _outline(spec: EntrySpec) -> Any:
+    """An ONNX model without its weights; None for other sources."""
+    if (path := _onnx_path(spec)) is None:
         return None
-    model = _quantised_model(path, where)
-    onnx_quantised.add_noise(model)
-    feeds = [onnx_quantised.with_noise(trial.inputs) for trial in trials]
+    from tvmpack.model_files import onnx_file
+
+    return onnx_file.read(path, spec.places.get("source", ""), weights=False)
+
+
+def is_quantised(spec: EntrySpec) -> bool:
+    if (outline := _outline(spec)) is None:
+        return False
+    from tvmpack.verify import onnx_quantised
+
+    return onnx_quantised.is_quantised(outline)
+
+
+def takes_noise(spec: EntrySpec) -> bool:
+    """Whether it is an ONNX model without 16-bit floats."""
+    if (outline := _outline(spec)) is None:
+        return False
+    from tvmpack.verify import onnx_halves
+
+    return not onnx_halves.halves_in(outline)
+
+
+def run_with_noise(
+    spec: EntrySpec, trials: Sequence[Trial], rounds_operands: bool
+) -> list[list[Results]] | None:
+    """Several right results for each trial, if the model is quantised or its products round."""
+    quantised, path = is_quantised(spec), _onnx_path(spec)
+    if not (path and (quantised or rounds_operands) and takes_noise(spec)):
+        return None
+    from tvmpack.verify import onnx_operands, onnx_quantised
+
+    model = _quantised_model(path, spec.places.get("source", ""))
+    feeds: list[list[Any]] = [[trial.inputs] * onnx_operands.RUNS for trial in trials]
+    if quantised:
+        onnx_quantised.add_noise(model)
+        feeds = [onnx_quantised.with_noise(trial.inputs) for trial in trials]
+    if rounds_operands:
+        onnx_operands.round_operands(model)
+        feeds = list(map(onnx_operands.with_scales, feeds))
     results = iter(run_onnx(spec, model, [inputs for each in feeds for inputs in each])[1])
     return [[next(results) for _ in each] for each in feeds]
+
+
+def run_unrounded(spec: EntrySpec, trials: Sequence[Trial]) -> Sequence[Results]:
+    """A quantised model with its activations in float32. Nothing if that cannot be had."""
+    from tvmpack.verify.onnx_unrounded import unround
+
+    path = _onnx_path(spec)
+    if path and unround(model := _quantised_model(path, spec.places.get("source", ""))):
+        with suppress(InputError):
+            return run_onnx(spec, model, [trial.inputs for trial in trials])[1]
+    return []
 
 
 def _quantised_model(path: Path, where: str) -> Any:

@@ -15,7 +15,7 @@ from tvmpack.compiler.c_printer.body import Body
 from tvmpack.compiler.c_printer.spelling import SUM, Text, Unprintable, call, type_name
 from tvmpack.compiler.c_printer.vectors import Value, Vectors
 from tvmpack.compiler.schedules.code import FLAG, dtype_of, lanes_of
-from tvmpack.compiler.schedules.cpu import neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, neon
 from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 from tvmpack.emit import c_text
 
@@ -211,6 +211,12 @@ class Expressions:
             return ops.reinterpret(values[0], dtype)
         if name == "reinterpret" and (itemsize(values[0].dtype), dtype) == (1, "int32"):
             return ops.words(values[0])
+        if name == "reinterpret" and len(values[0].pieces) == len(ops.spans(lanes)) == 1:
+            types = type_name(dtype, lanes), type_name(values[0].dtype, values[0].lanes)
+            return Value(dtype, lanes, [call("BITS", *types, *values[0].pieces)])
+        if name.startswith(bfloat_instructions.PREFIX):
+            macro = name.removeprefix("tvmpack_")
+            return ops.map(dtype, lambda n, *xs: call(f"{macro}x{n}", *xs), *values)
         if name == "likely":
             return values[0]
         if name in ("fptosi.sat", "fptoui.sat"):

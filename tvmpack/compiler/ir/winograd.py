@@ -79,7 +79,7 @@ def transformed_weights(filters: NDArray[Any], m: int) -> NDArray[Any]:
     """[3, 3, channels, columns] as [(m + 2)², channels, columns]."""
     both_axes = np.kron(*[matrices(m).weights] * 2)
     channels, columns = filters.shape[2:]
-    planes = np.empty((len(both_axes), channels, columns), filters.dtype)
+    planes = np.empty((len(both_axes), channels, columns), "float32")
     terms = [[(c, tap) for tap, c in enumerate(row) if c] for row in both_axes]
     step = max(_BLOCK // max(columns, 1), 1)
     for start in range(0, channels, step):

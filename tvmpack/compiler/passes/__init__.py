@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tvmpack.compiler.dump import pass_runner
 from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.passes.bfloat import bfloat_stages, round_operands
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
 from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_moves
 from tvmpack.compiler.passes.integers import has_bytes, multiply_integers
@@ -19,7 +20,9 @@ from tvmpack.compiler.passes.widen import widen_operands
 from tvmpack.compiler.schedules.cpu.machine import Machine
 
 
-def optimise(graph: Graph, opt_level: int, machines: Sequence[Machine] = ()) -> None:
+def optimise(
+    graph: Graph, opt_level: int, machines: Sequence[Machine] = (), precision: str = "exact"
+) -> None:
     """For a CPU. Widening, attention and packing suit only its schedules; the rest, any device."""
     across_operators, run = opt_level >= 1, pass_runner(graph)
     graph.remove_dead_steps()
@@ -32,14 +35,16 @@ def optimise(graph: Graph, opt_level: int, machines: Sequence[Machine] = ()) -> 
     if quantised:
         run(fuse_into_quantisers)
     run(fuse_producers, across_operators)
-    run(widen_operands)
     if opt_level >= 2:
         run(fuse_attention)
     run(flatten_and_drop_copies)
-    run(fold_scales_into_weights)
+    run(fold_scales_into_weights, widen=True)
     if quantised:
         run(shorten_quantisers)
         run(pack_quads, machines)
+    if narrow := bfloat_stages(graph, machines, may_round=precision == "bf16"):
+        run(round_operands, machines, narrow)
+    run(widen_operands, machines, narrow)
     if machines and all(machine.pair_lanes for machine in machines):
         run(pair_integers)
     run(pack_weights, use_winograd=opt_level >= 3)

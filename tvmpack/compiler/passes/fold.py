@@ -17,12 +17,13 @@ from tvmpack.dims import Axis
 from tvmpack.dtypes import is_float
 
 
-def fold_scales_into_weights(graph: Graph) -> None:
+def fold_scales_into_weights(graph: Graph, widen: bool = False) -> None:
+    """With `widen`, scaled 16-bit weights become float32, and so are not rounded again."""
     for stage in graph.stages:
         for reduction in ir.find(stage.expr, "reduce"):
             pair = factors(reduction)
             if pair and is_float(reduction.dtype) and is_tabulable(pair[1]):
-                _fold(stage, reduction, *pair)
+                _fold(stage, reduction, *pair, reduction.dtype if widen else pair[1].dtype)
 
 
 def is_tabulable(load: Expr) -> bool:
@@ -45,7 +46,7 @@ def _fits(values: Expr, axes: Sequence[Axis], dtype: str) -> bool:
     return bool(largest >= least_normal and np.isfinite(converted(largest, dtype)))
 
 
-def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
+def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr, dtype: str) -> None:
     channels = [axis for axis in stage.loops if axis in weights.leaves]
     parents: dict[Expr, list[Expr]] = {}
     for part in ir.walk(stage.expr):
@@ -69,8 +70,8 @@ def _fold(stage: Stage, reduction: Expr, source: Expr, weights: Expr) -> None:
     if scale.op == "const" or not np.isfinite(evaluate.tabulate(scale, channels)).all():
         return
     name, axes = weights.data.name, [*channels, *reduction.axes]
-    if not _fits(weights * scale, axes, weights.dtype):
+    if not _fits(weights * scale, axes, dtype):
         return
-    scaled = stored(name, ir.cast(weights * scale, weights.dtype), axes)
+    scaled = stored(name, ir.cast(weights * scale, dtype), axes)
     product = ir.reduce_over("add", reduction.axes, source * scaled)
     stage.expr = ir.replace(stage.expr, {top: product + stored(f"{name}.bias", shift, channels)})

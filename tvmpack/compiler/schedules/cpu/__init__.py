@@ -7,6 +7,7 @@ from typing import Any
 
 from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.bfloat import in_words, multiplies_bfloats
 from tvmpack.compiler.ir.contraction import Contraction, recognise_attention
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.ir.winograd import PACKINGS
@@ -24,14 +25,15 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
     from tvmpack.compiler.schedules.cpu.winograd import WinogradSchedule
 
     frame, nest = Frame(body, machine, choices or Choices()), body.nest
+    converting = in_words if multiplies_bfloats(nest) else _converting
     for _ in frame.code.when(frame.code.less(0, ir.extent_of(nest.loops))):
         if attention := recognise_attention(nest.expr, nest.loops):
-            scores, output = map(_converting, (attention.scores, attention.output))
+            scores, output = map(converting, (attention.scores, attention.output))
             schedule_attention(frame, replace(attention, scores=scores, output=output))
         elif nest.contraction and nest.contraction.packing in PACKINGS:
             WinogradSchedule(frame, nest.contraction).emit()
         elif nest.contraction:
-            MatmulSchedule(frame, _converting(nest.contraction)).emit()
+            MatmulSchedule(frame, converting(nest.contraction)).emit()
         else:
             schedule_loops(frame)
     return frame.code.function(), frame.code.scratch_bytes
@@ -39,4 +41,4 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
 
 def _converting(product: Contraction) -> Contraction:
     """`product`, with a 16-bit right-hand side widened as it is packed."""
-    return replace(product, right=ir.widened(product.right))
+    return product if product.has_weights else replace(product, right=ir.widened(product.right))

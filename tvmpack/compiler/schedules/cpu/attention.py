@@ -11,7 +11,9 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Attention, Contraction
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.schedules.code import Memory, Value
+from tvmpack.compiler.schedules.code import number as constant
 from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.dots import dot_for
 from tvmpack.compiler.schedules.cpu.epilogue import Epilogue, output_rows
 from tvmpack.compiler.schedules.cpu.frame import Frame
 from tvmpack.compiler.schedules.cpu.scope import Scope
@@ -30,6 +32,7 @@ class _Product:
         destination: Callable[[Scope, Dim], Memory],
     ) -> None:
         self.code, self.product, self.tile = frame.code, product, tile
+        self.dot = dot_for(frame.machine, product)
         self.strips = dims.ceildiv(product.column.extent, tile.width)
         self.strip_size = ir.extent_of(product.depth) * tile.width
         self.packed = self.code.scratch(product.reduction.dtype, self.strips * self.strip_size)
@@ -57,7 +60,7 @@ class _Product:
             ) -> Iterator[list[list[Value]]]:
                 rows = left_rows(row, height)
                 yield tiles.values_of(
-                    tiles.multiply(scope, rows, right, tile.width, tile.lanes, loops)
+                    tiles.multiply(scope, rows, right, tile.width, tile.lanes, loops, dot=self.dot)
                 )
 
             packed = tiles.Strip(right, tile.width, strip * tile.width, columns)
@@ -68,7 +71,8 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
     code, scores, output = frame.code, attention.scores, attention.output
     queries, dtype = ir.extent_of(output.rows), output.reduction.dtype
     shapes = [
-        tiles.choose_tile(frame.machine, dtype, queries, p.column.extent) for p in (scores, output)
+        tiles.choose_tile(frame.machine, dtype, queries, p.column.extent, dot_for(frame.machine, p))
+        for p in (scores, output)
     ]
     height = min(shape.rows for shape in shapes)
     shapes = [replace(shape, rows=height) for shape in shapes]
@@ -79,7 +83,7 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
         dims.round_up(t.axes[0].extent, 16) + 16 for t in (attention.scores_table, weights_table)
     ]
     raw = code.scratch(attention.scores_table.dtype, height * pitches[0])
-    weights = code.scratch(dtype, height * pitches[1])
+    weights = code.scratch(weights_table.dtype, height * pitches[1])
     first = _Product(
         frame,
         scores,
@@ -106,6 +110,9 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
                 row = scope.bind_flat(output.rows, top + r)
                 row.ready[attention.scores_table] = raw.at(r * pitches[0])
                 row.tabulate(weights_table, weights.at(r * pitches[1]))
+                if second.dot:  # it reads whole words
+                    end = r * pitches[1] + weights_table.axes[0].extent
+                    code.store(weights, end, constant(0, weights.dtype))
             second.multiply(
                 scope,
                 split,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from tvmpack.compiler.ir import bfloat
 from tvmpack.compiler.ir.contraction import PAIRS, Contraction
 from tvmpack.compiler.ir.quads import QUAD_PACKINGS, Quads
 from tvmpack.compiler.schedules.cpu import neon_quads, x86
+from tvmpack.compiler.schedules.cpu.bfloat import dot_for_bfloats
 from tvmpack.compiler.schedules.cpu.dot import Dot
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.quads import PlainQuads, QuadDot
@@ -16,6 +18,8 @@ def dot_for(machine: Machine, product: Contraction) -> Dot | None:
         return x86.Pairs(machine)
     if quads := QUAD_PACKINGS.get(product.packing):
         return _for_quads(machine, quads)(machine, product, quads)
+    if product.packing in bfloat.POINTS:
+        return dot_for_bfloats(machine, product.packing)
     return None
 
 

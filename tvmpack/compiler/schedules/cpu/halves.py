@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvmpack.compiler.schedules.code import (
     Code,
+    Memory,
     Value,
     dtype_of,
     intrinsic,
@@ -18,8 +19,9 @@ from tvmpack.compiler.schedules.code import (
     number,
     type_name,
 )
-from tvmpack.compiler.schedules.cpu import arithmetic
+from tvmpack.compiler.schedules.cpu import arithmetic, bfloat_instructions
 from tvmpack.compiler.schedules.cpu.machine import Machine
+from tvmpack.dims import Dim
 from tvmpack.dtypes import is_half, itemsize
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
@@ -34,6 +36,28 @@ def cast(code: Code, machine: Machine, value: Value, source: str, dtype: str) ->
     if not is_half(dtype):
         return arithmetic.cast(value, dtype)
     return _narrowed(code, machine, code.let(_rounded_to_odd(code, value)), dtype)
+
+
+def rounded(code: Code, machine: Machine, value: Value, dtype: str) -> Value:
+    """A float32 result as it is stored. Unlike a cast, it may flush a subnormal bfloat16."""
+    width, lanes = machine.bfloat_lanes, lanes_of(value)
+    if dtype != "bfloat16" or not width or lanes % width:
+        return _narrowed(code, machine, value, dtype)
+    pieces = [tirx.Shuffle([value], list(range(i, i + width))) for i in range(0, lanes, width)]
+    return arithmetic.join([bfloat_instructions.rounded(piece) for piece in pieces])
+
+
+def pair(low: Value, high: Value) -> Value:
+    """Two bfloat16 in the bits of a float32."""
+    shift = number(16, "uint32", lanes_of(high))
+    return _as("float32", _to("uint32", low) | (_to("uint32", high) << shift))
+
+
+def load_widened(code: Code, machine: Machine, memory: Memory, offset: Dim, lanes: int) -> Value:
+    value = code.load(memory, offset, lanes)
+    return (
+        code.let(_widened(code, machine, value, memory.dtype)) if is_half(memory.dtype) else value
+    )
 
 
 def _as(dtype: str, value: Value) -> Value:

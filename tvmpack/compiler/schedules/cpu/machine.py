@@ -47,7 +47,8 @@ def _x86(features: Collection[str]) -> Machine:
         pair_lanes=pairs,
         byte_lanes=pairs if pairs > 4 or "ssse3" in features else 0,
         quad_lanes=16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0,
-        bfloat_lanes=16 if "avx512bf16" in features else 0,
+        # Intel's CPUs with AMX run it at half the speed of float32.
+        bfloat_lanes=16 if "avx512bf16" in features and "amx-bf16" not in features else 0,
     )
 
 

@@ -140,6 +140,14 @@ class Scope:
                 return self._reduce(expr, lanes)
             case "table":
                 return self.tabulate(expr, self.code.scratch(expr.dtype, expr.axes[0].extent))
+            case "pair":
+                # Where its halves are neighbours in memory, LLVM gathers whole words.
+                high = expr.args[1]
+                if lanes > 1 and high.op == "load" and self._stride(high.offset) != 1:
+                    return self._lane_by_lane(expr)
+                return halves.pair(*(widen(self.value(arg), lanes) for arg in expr.args))
+            case "cast" if ir.is_optional_rounding(expr):
+                return halves.rounded(self.code, self.machine, self.value(expr.args[0]), expr.dtype)
             case "cast":
                 value, source = self.value(expr.args[0]), expr.args[0].dtype
                 return halves.cast(self.code, self.machine, value, source, expr.dtype)

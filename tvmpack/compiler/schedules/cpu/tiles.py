@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +13,12 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Cell, Code, Memory, Value, intrinsic, number, widen
-from tvmpack.compiler.schedules.cpu import neon
+from tvmpack.compiler.schedules.cpu import halves, neon
 from tvmpack.compiler.schedules.cpu.dot import Dot, Operands
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
-from tvmpack.dtypes import is_float
+from tvmpack.dtypes import arithmetic_type, is_float
 
 # Each row needs an address register, and rows a power of two apart share a set of the cache.
 MAX_ROWS = 8
@@ -175,7 +176,7 @@ def multiply(
     dot: Dot | None = None,
 ) -> list[list[Cell]]:
     """The tile's sums, row by row. `prefetch` is called in the inner loop with the depth."""
-    code, machine, dtype = scope.code, scope.machine, right[0].dtype
+    code, machine, dtype = scope.code, scope.machine, arithmetic_type(right[0].dtype)
     zero = dot.zero(dtype, lanes) if dot else number(0, dtype, lanes)
     sums = [[code.cell(zero) for _ in right] for _ in rows]
     *outer, (length, left_step) = loops
@@ -183,9 +184,10 @@ def multiply(
     short = isinstance(length, int) and length < 2 * machine.unroll
     unroll = dims.estimate(length) if short else math.lcm(machine.unroll, dot.run if dot else 1)
     by_lane = machine.multiplies_by_lane and dtype == "float32"
+    load_column = functools.partial(halves.load_widened, code, machine)
 
     def step(left_offset: Dim, depth: Dim) -> None:
-        columns = [code.load(vector, depth * right_step, lanes) for vector in right]
+        columns = [load_column(vector, depth * right_step, lanes) for vector in right]
         for row, cells in zip(rows, sums, strict=True):
             left = code.let(widen(code.load(row, left_offset), lanes))
             for column, cell in zip(columns, cells, strict=True):
@@ -201,7 +203,7 @@ def multiply(
 
         def load_columns(stop: int) -> None:
             for k, v in places[len(columns) : stop]:
-                columns.append(code.load(right[v], (depth + k) * right_step, lanes))
+                columns.append(load_column(right[v], (depth + k) * right_step, lanes))
 
         # Columns are loaded a batch ahead of their use, in the registers that the rows leave.
         batch = min((machine.registers - len(rows) * (len(right) + 1)) // 2, 2)
@@ -217,7 +219,9 @@ def multiply(
             dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True))
         )
         done = code.name(ir.flatten([*point, 0], extents))
-        for first, count in code.strips(0, length, [unroll]):
+        for first, count in code.strips(
+            0, length, [unroll, dot.run] if dot and dot.run > 1 else [unroll]
+        ):
             if prefetch and count == unroll and machine.prefetches:
                 prefetch(done + first)
             if dot:

@@ -57,4 +57,46 @@ static inline uint16_t to_float16(float x) {
 #define to_float16x16(v) EACH(u16x16, to_float16, v)
 #endif
 
+/* Each int32 of a and b holds two bfloat16. A dot adds each lane's two products to the total. For
+ * blocks, a holds two rows and b two columns, and the total their four products, row by row. */
+#define PLAIN_DOT(T, total, a, b)                                            \
+    ({                                                                       \
+        T##_mask left_ = (a), right_ = (b);                                  \
+        T high_ = FMA(T, (T)(left_ & -65536), (T)(right_ & -65536), total);  \
+        FMA(T, (T)(left_ << 16), (T)(right_ << 16), high_);                  \
+    })
+#define INSTRUCTION(T, text, kind, total, a, b)                              \
+    ({                                                                       \
+        T total_ = (total);                                                  \
+        __asm__ volatile(text : "+" kind(total_) : kind(a), kind(b));        \
+        total_;                                                              \
+    })
+#define bfloat16_dotx8(...) PLAIN_DOT(f32x8, __VA_ARGS__)
+#define bfloat16_roundx8(v) EACH(u16x8, to_bfloat16, v)
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#define bfloat16_dotx16(...) INSTRUCTION(f32x16, "vdpbf16ps %2, %1, %0", "v", __VA_ARGS__)
+#define bfloat16_roundx16(v) ((u16x16)_mm512_cvtneps_pbh(v))
+#else
+#define bfloat16_dotx16(...) PLAIN_DOT(f32x16, __VA_ARGS__)
+#define bfloat16_roundx16(v) EACH(u16x16, to_bfloat16, v)
+#endif
+#if defined(__aarch64__) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define bfloat16_dotx4(...) INSTRUCTION(f32x4, "bfdot %0.4s, %1.8h, %2.8h", "w", __VA_ARGS__)
+#define bfloat16_blocksx4(...) INSTRUCTION(f32x4, "bfmmla %0.4s, %1.8h, %2.8h", "w", __VA_ARGS__)
+#define bfloat16_roundx4(v) \
+    ({ u16x4 halves_; __asm__("bfcvtn %0.4h, %1.4s" : "=w"(halves_) : "w"(v)); halves_; })
+#else
+#define bfloat16_dotx4(...) PLAIN_DOT(f32x4, __VA_ARGS__)
+#define bfloat16_blocksx4(total, a, b)                                                        \
+    ({                                                                                        \
+        i32x4 r_ = (a), c_ = (b);                                                             \
+        f32x4 first_ = PLAIN_DOT(f32x4, total, ((i32x4){r_[0], r_[0], r_[2], r_[2]}),         \
+                                 ((i32x4){c_[0], c_[2], c_[0], c_[2]}));                      \
+        PLAIN_DOT(f32x4, first_, ((i32x4){r_[1], r_[1], r_[3], r_[3]}),                       \
+                  ((i32x4){c_[1], c_[3], c_[1], c_[3]}));                                     \
+    })
+#define bfloat16_roundx4(v) EACH(u16x4, to_bfloat16, v)
+#endif
+
 #endif

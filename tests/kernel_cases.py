@@ -38,6 +38,29 @@ def convolution(shape, filters, attributes="", sizes=({},), op="Conv", channels=
     return case(body, {"x": shape}, sizes, w=weights, b=normal(channels or filters[0]))
 
 
+def separable(shape, filters, sizes=({},)):
+    body = f"""
+        d = Conv<group={shape[1]}, pads=[1,1,1,1]>(x, depthwise, b)  r = Relu(d)
+        p = Conv(r, pointwise)  y = MaxPool<kernel_shape=[1,1], strides=[1,2]>(p)
+    """
+    weights = {"depthwise": normal(shape[1], 1, 3, 3), "pointwise": normal(filters, shape[1], 1, 1)}
+    return case(body, {"x": shape}, sizes, b=normal(shape[1]), **weights)
+
+
+def inception(shape, sizes=({},)):
+    """Four parts, of which `s` has other readers too."""
+    body = """
+        s = Conv(x, w)  p = Conv(s, pointwise)  a = Relu(p)  b = Conv<pads=[1,1,1,1]>(s, wide)
+        c = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(s)
+        j = Concat<axis=1>(c, a, s, b)  y = Conv(j, last)
+    """
+    shapes = {"w": (32, 9, 1, 1), "pointwise": (19, 32, 1, 1), "wide": (40, 32, 3, 3)}
+    weights = {
+        name: normal(*s, scale=0.2) for name, s in {**shapes, "last": (8, 123, 1, 1)}.items()
+    }
+    return case(body, {"x": shape}, sizes, **weights)
+
+
 def dense(rows, depth, columns, sizes=({},)):
     body = "p = MatMul(x, w)\n y = Add(p, b)"
     return case(body, {"x": [rows, depth]}, sizes, w=normal(depth, columns), b=normal(columns))
@@ -97,6 +120,22 @@ CASES = {
     ),
     "depthwise5": convolution(
         [1, 16, 11, 11], [16, 1, 5, 5], "<group=16, strides=[2,2], pads=[2,2,2,2]>"
+    ),
+    "separable": separable([1, 64, 47, 45], 24),
+    "separable_symbolic": separable(["n", 35, "h", "w"], 50, IMAGES),
+    "inception": inception([2, 9, 7, 6]),
+    "inception_symbolic": inception(["n", 9, "h", "w"], IMAGES),
+    "joined_rows": case(
+        "a = Relu(x)  b = MatMul(x, w)  c = Softmax(x)  y = Concat<axis=1>(a, x, b, c, a)",
+        {"x": [3, "m", 20]},
+        ROWS[::4],
+        w=normal(20, 20),
+    ),
+    "joined_columns": case(
+        "a = Relu(x)  b = MatMul(x, w)  c = Softmax(x)  y = Concat<axis=1>(b, a, x, c)",
+        {"x": ["m", 48]},
+        ROWS[::4],
+        w=normal(48, 77),
     ),
     "conv1d": convolution([2, 10, 31], [18, 10, 5], '<auto_pad="SAME_UPPER", strides=[2]>'),
     "conv3d": convolution([1, 8, 5, 6, 7], [9, 8, 3, 3, 3], "<pads=[1,1,1,1,1,1]>"),

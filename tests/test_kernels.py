@@ -49,7 +49,7 @@ def test_avx512_tiles_on_any_cpu(tmp_path, monkeypatch):
         "from tvmpack.compiler.schedules.cpu.frame import Frame\n"
         "from tvmpack.compiler.schedules.cpu.machine import machine_for\n"
         "start, wide = Frame.__init__, machine_for('x86_64', ['avx512f'])\n"
-        "Frame.__init__ = lambda self, body, _: start(self, body, wide)\n"
+        "Frame.__init__ = lambda self, body, _, choices: start(self, body, wide, choices)\n"
         "def copy():\n"
         "    x = te.placeholder((1,), name='x')\n"
         "    return [x, te.compute((1,), lambda i: x[i])]\n"

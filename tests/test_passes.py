@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import support
+from classic_executor import GraphExecutor
 from kernel_cases import CASES, case
 from support import normal
 
@@ -45,7 +46,8 @@ SHAPES = case(
     one=np.float32([1, 2, 3]),
 )
 FUSED = ["attention", "attention_symbolic", "layer_norm", "softmax", "gelu"]
-ALL = {"block": BLOCK, "chain": CHAIN, "shapes": SHAPES, **{name: CASES[name] for name in FUSED}}
+ALL = {"block": BLOCK, "chain": CHAIN, "shapes": SHAPES}
+ALL |= {name: CASES[name] for name in [*FUSED, "separable", "inception"]}
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +93,32 @@ def test_batch_norm_is_folded_into_the_weights(bundles):
 @pytest.mark.parametrize("name", [*FUSED, "shapes"])
 def test_it_is_one_kernel(bundles, name):
     assert len(bundles["level3"].manifest["entries"][name]["calls"]) == 1
+
+
+def test_a_depthwise_convolution_joins_the_pointwise_one_after_it(bundles):
+    assert ["Conv", "Conv", "Relu"] in operators_of_each_kernel(bundles["level3"], "separable")
+
+
+def test_parts_of_a_concatenation_are_written_in_place(bundles):
+    described = graph(bundles["level3"], "inception")
+    storage = described["attrs"]["storage_id"][1]
+    # Each writer but the first takes the whole from the one before it.
+    chain = {
+        node["inputs"][-1][0]: number
+        for number, node in enumerate(described["nodes"])
+        if node["inputs"] and storage[node["inputs"][-1][0]] == storage[number]
+    }
+    sources = described["metadata"]["source_nodes"]
+    operators = [[name.split("_")[0] for name in sources[n]] for n in (min(chain), *chain.values())]
+    assert operators == [["Conv", "Relu"], ["Conv"], ["MaxPool"], ["Concat"]]
+
+
+def test_the_graph_of_such_writers_runs_node_by_node(bundles):
+    bundle, (feed,) = bundles["level3"], ALL["inception"].feeds
+    library, params = (bundle.path / bundle.manifest[part] for part in ("library", "params"))
+    text = (bundle.path / "inception.graph.json").read_text()
+    (actual,) = GraphExecutor(text, library, params.read_bytes()).run(feed)
+    support.assert_close(actual, *support.reference(ALL["inception"].model, feed))
 
 
 def test_a_chain_of_layers_alternates_between_two_slots(bundles):

@@ -19,6 +19,7 @@ from tvm.target import Target
 
 from tvmpack.compiler import dump, kernel_cache, parent
 from tvmpack.compiler.cpu_kernels import Unit
+from tvmpack.compiler.ir.crossed import CROSSED
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.objects import adapt
 from tvmpack.compiler.schedules.cpu import schedule
@@ -37,6 +38,8 @@ _LLVM_OPTIONS = [
 ]
 # Loop strength reduction gives each of a tile's loads a register there, and runs out of them.
 _ARMV7_OPTIONS = ["-disable-lsr:bool=true"]
+# These CPUs reorder by themselves, and LLVM's order makes some tiles spill.
+_X86_OPTIONS = ["-enable-misched:bool=false"]
 # The hooks of TVM's runtime that ours does not have.
 _MISSING_HOOKS = ("@__TVMBackendParallelBarrier", "@__TVMFFIFunctionCall")
 
@@ -110,11 +113,13 @@ def _dump(unit: Unit, ending: str, text: Callable[[], str]) -> None:
 def compile_own(functions: dict[str, Any], level: Level) -> Any:
     """Ours are already in the form that LLVM takes, so none of TVM's passes run."""
     options = _LLVM_OPTIONS + _ARMV7_OPTIONS * level.machine.is_armv7
+    options += _X86_OPTIONS * level.machine.is_x86
     target = Target({**level.config, "cl-opt": options})
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
     built = tvm.get_global_func("target.build.llvm")(module, target)
-    return adapt(built, level.triple, bool(level.machine.bfloat_lanes))
+    crosses = any(function.attrs.get(CROSSED) for function in module.functions.values())
+    return adapt(built, level.triple, crosses or bool(level.machine.bfloat_lanes))
 
 
 def _compile_foreign(functions: dict[str, Any], level: Level) -> Any:

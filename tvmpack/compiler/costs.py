@@ -15,7 +15,7 @@ from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float, itemsize
 from tvmpack.program import Cost
 
-_NO_ARITHMETIC = {"const", "index", "load", "inside", "guard", "table", "at"}
+_NO_ARITHMETIC = {"const", "index", "load", "inside", "guard", "table", "at", "store"}
 # The packings with several points of the depth in each element: how many, and of which type.
 _PACKED = {contraction.PAIRS: (2, "integer"), **dict.fromkeys(QUAD_PACKINGS, (4, "integer"))}
 
@@ -26,7 +26,7 @@ def cost_of(step: Step) -> Cost | None:
         return None
     nest = step.nest
     parts = list(_parts(nest))
-    elements: dict[Buffer, Dim] = {step.out: step.out.size}
+    elements: dict[Buffer, Dim] = {step.out: ir.extent_of(nest.loops)}
     for load, runs in ((part, runs) for part, runs in parts if part.op == "load"):
         elements[load.data] = elements.get(load.data, 0) + runs
     # A gather reads only some of its tensor, and anything else reads each element at least once.

@@ -47,6 +47,10 @@ class Timeline:
         self.pairs: list[tuple[Buffer, Buffer]] = []
         self._inside: dict[Buffer, tuple[Buffer, Dim]] = {}
         self._copies: dict[Loop, tuple[list[Stage], list[Stage]]] = {}
+        # The parts of a concatenation come before the whole, whose memory they share.
+        for stage in (stage for part in (graph, *graph.bodies) for stage in part.stages):
+            if stage.expr.op == "store":
+                self._inside.update({load.data: (stage.out, 0) for load in stage.expr.args[1:]})
         self._visit(graph)
         self._numbers = {step: number for number, step in enumerate(self.calls)}
 

@@ -25,6 +25,7 @@ def index_ranges(graph: Graph) -> tuple[tuple[str, Dim], ...]:
         if expr.op == "load":
             return copies.get(graph.model.storage(expr.data), set())
         passed = {"cast": expr.args, "select": expr.args[1:], "guard": expr.args[1:]}
+        passed["store"] = expr.args
         return set().union(*map(sources, passed.get(expr.op, ())))
 
     stages = [stage for part in (graph, *graph.bodies) for stage in part.stages]

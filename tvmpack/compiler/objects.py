@@ -9,16 +9,18 @@ from typing import Any
 
 import tvm
 
-from tvmpack.compiler.schedules.cpu import bfloat_instructions, neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon
 from tvmpack.triple import Triple
 
 
-def adapt(module: Any, triple: Triple, has_bfloats: bool = False) -> Any:
+def adapt(module: Any, triple: Triple, may_have_assembly: bool = False) -> Any:
     """TVM has no options for these changes, but it reads back the text of a module."""
     edits = _edits(triple)
-    code = module.inspect_source("ll") if edits or has_bfloats else ""
+    code = module.inspect_source("ll") if edits or may_have_assembly else ""
     if bfloat_instructions.PREFIX in code:
         edits += bfloat_instructions.inline_assembly(triple.architecture)
+    if crossed.ACCUMULATE in code:
+        edits.append((rf"(call <\d+ x float> )@{crossed.ACCUMULATE}\b", rf"\1{crossed.ASSEMBLY}"))
     if not edits:
         return module
     for pattern, replacement in edits:

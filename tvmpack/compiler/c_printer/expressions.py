@@ -15,7 +15,7 @@ from tvmpack.compiler.c_printer.body import Body
 from tvmpack.compiler.c_printer.spelling import SUM, Text, Unprintable, call, type_name
 from tvmpack.compiler.c_printer.vectors import Value, Vectors
 from tvmpack.compiler.schedules.code import FLAG, dtype_of, lanes_of
-from tvmpack.compiler.schedules.cpu import bfloat_instructions, neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon
 from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 from tvmpack.emit import c_text
 
@@ -224,6 +224,8 @@ class Expressions:
         if name.startswith(neon.FUNCTION):
             lane = name.removeprefix(neon.FUNCTION)
             return ops.map(dtype, lambda _, *xs: call("FMA_LANE", *xs, lane), *values)
+        if name == crossed.ACCUMULATE:
+            return ops.macro("FMA", *values[1:], values[0])
         if name.startswith("arm.neon."):
             macro = name.removeprefix("arm.neon.").upper()
             return ops.map(dtype, lambda _, *xs: call(macro, *xs), *values)

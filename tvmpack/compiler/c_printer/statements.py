@@ -83,7 +83,7 @@ class Printer(Expressions):
         if name == "prefetch":
             flags = (int(flag) for flag in args[1:3])
             self.body.line(f"{call('__builtin_prefetch', self._address(args[0]), *flags)};")
-        elif name != "assume":
+        elif name not in ("assume", "x86.avx.vzeroupper"):
             raise Unprintable(f"a call of {name}")
 
     def _allocate(self, buffer: Any) -> None:

@@ -110,7 +110,8 @@ class Expr:
     inside         whether `0 <= indices[0] < indices[1]`
     guard          like select, but only the chosen branch is evaluated
     reduce         `args[0]` combined over `axes` by the operator `data`
-    table, at      `args[0]` tabulated once over `axes[0]`; such a table read at `indices[0]`
+    table, at      `args[0]` tabulated once over `axes`; such a table read at `indices[0]`
+    store          at the top: `args[0]` goes to `indices[0]`, in the memory that `args[1]` reads
     """
 
     def __init__(

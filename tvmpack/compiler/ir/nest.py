@@ -12,6 +12,9 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.dims import Atom, Axis, Dim, Quotient
 
+# Fewer would leave threads without work.
+MIN_PIXELS = 32
+
 
 @dataclass(frozen=True)
 class Nest:
@@ -36,6 +39,17 @@ class Nest:
         along = sum(len(scattered(r, r.axes[-1])) for r in reductions)
         nested = any(len(ir.loop_nodes(r)) > 1 and ir.find(r, "table") for r in reductions)
         return None if (along < across or nested) and not self.contraction else inner
+
+    @property
+    def slides_window(self) -> bool:
+        """Whether each of many pixels reduces vectors of channels, as pooling does."""
+        inner, loops = self.vector_axis, ir.loop_nodes(self.expr)
+        if not loops or inner is None or len(self.loops) < 2 or self.contraction:
+            return False
+        flat = all(
+            e.op == "reduce" and inner in e.leaves and ir.loop_nodes(e) == [e] for e in loops
+        )
+        return flat and dims.estimate(ir.extent_of(self.loops[:-1])) >= MIN_PIXELS
 
     def prefix(self, expr: Expr) -> tuple[Axis, ...]:
         """The loops that must be entered before `expr` can be evaluated."""
@@ -140,10 +154,13 @@ def _split_once(nest: Nest) -> Nest | None:
         if isinstance(axis, Axis) and axis not in tabulated and axis.extent % size == 0:
             outer, inner = ir.new_axes([axis.extent // size, size])
             if outer.extent != 1 and (outer.dim * size + inner.dim) // size == outer.dim:
-                return _with_axes(
-                    nest, {axis: outer.dim * size + inner.dim}, {axis: [outer, inner]}
-                )
+                return split_axis(nest, axis, size)
     return None
+
+
+def split_axis(nest: Nest, axis: Axis, size: Dim) -> Nest:
+    outer, inner = ir.new_axes([axis.extent // size, size])
+    return _with_axes(nest, {axis: outer.dim * size + inner.dim}, {axis: [outer, inner]})
 
 
 def _merged(nest: Nest, outer: Axis, inner: Axis, joined: Axis | None = None) -> Nest | None:

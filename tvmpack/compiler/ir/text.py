@@ -175,6 +175,8 @@ class _StagePrinter:
                 return f"{self._name(expr.data)}[{', '.join(indices)}]"
             case "at":
                 return f"{args}[{indices[0]}]"
+            case "store":
+                return f"store({args}, at {indices[0]})"
             case "inside":
                 return f"0 <= {indices[0]} < {indices[1]}"
             case "cast":

@@ -14,7 +14,7 @@ from tvmpack.compiler.schedules.code import Memory, Value
 from tvmpack.compiler.schedules.code import number as constant
 from tvmpack.compiler.schedules.cpu import tiles
 from tvmpack.compiler.schedules.cpu.dots import dot_for
-from tvmpack.compiler.schedules.cpu.epilogue import Epilogue, output_rows
+from tvmpack.compiler.schedules.cpu.epilogue import Epilogue
 from tvmpack.compiler.schedules.cpu.frame import Frame
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
@@ -91,9 +91,7 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
         shapes[0],
         lambda _, r: raw.at(r * pitches[0]),
     )
-    second = _Product(
-        frame, output, frame.nest.expr, shapes[1], output_rows(frame.output, frame.nest.loops)
-    )
+    second = _Product(frame, output, frame.nest.expr, shapes[1], frame.output_row)
 
     split = tiles.RowSplit(code, queries, height)
     heads = ir.extent_of(output.batch)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from tvmpack.compiler.ir import bfloat
 from tvmpack.compiler.ir.contraction import PAIRS, Contraction
+from tvmpack.compiler.ir.crossed import CROSSED
 from tvmpack.compiler.ir.quads import QUAD_PACKINGS, Quads
 from tvmpack.compiler.schedules.cpu import neon_quads, x86
 from tvmpack.compiler.schedules.cpu.bfloat import dot_for_bfloats
+from tvmpack.compiler.schedules.cpu.crossed import Crossed
 from tvmpack.compiler.schedules.cpu.dot import Dot
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.quads import PlainQuads, QuadDot
@@ -20,6 +22,8 @@ def dot_for(machine: Machine, product: Contraction) -> Dot | None:
         return _for_quads(machine, quads)(machine, product, quads)
     if product.packing in bfloat.POINTS:
         return dot_for_bfloats(machine, product.packing)
+    if product.packing == CROSSED:
+        return Crossed(machine, product.depth[0].extent)
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
@@ -35,7 +35,7 @@ class Epilogue:
         )
         simple = {e.op for e in parts} <= {"reduce", "load", "add", "sub", "mul", "min", "max"}
         # A long epilogue is a loop over spilled sums: unrolled, it would outgrow the registers.
-        self._unrolled = contiguous and simple and len(parts) <= 10
+        self._unrolled = contiguous and simple and len(parts) <= 16
 
     def run(
         self,
@@ -77,8 +77,3 @@ class Epilogue:
         vector = row.bind_vector(self._product.column, column, lanes)
         vector.ready[self._product.reduction] = value
         row.code.store(self._destination(row, r), column, vector.full(self._expr))
-
-
-def output_rows(output: Memory, loops: Sequence[dims.Axis]) -> Callable[[Scope, Dim], Memory]:
-    start = dims.substitute(ir.position(loops), {loops[-1]: 0})
-    return lambda row, _: output.at(row.dim(start))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tvm import tirx
+
 from tvmpack import dims
 from tvmpack.compiler.choices import Choices
+from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.kernel import KernelBody
-from tvmpack.compiler.schedules.code import Code, Local
+from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.schedules.code import Code, Local, Memory
 from tvmpack.compiler.schedules.cpu.armv7 import NarrowCode
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
@@ -28,16 +32,31 @@ class Frame:
 
     def __init__(self, body: KernelBody, machine: Machine, choices: Choices) -> None:
         self.code = code = NarrowCode(machine.multiplies_by_lane) if machine.is_armv7 else Code()
-        self.nest = body.nest
+        self.nest, self._place = body.nest, ir.position(body.nest.loops)
+        if (top := body.nest.expr).op == "store":
+            self.nest, self._place = Nest(top.args[0], body.nest.loops), top.offset
         self.machine, self.choices = machine, choices
         tensors = [code.pointer_param(f"tensor{p.position}", p.dtype) for p in body.params]
         for symbol in body.symbols:
             code.size_param(symbol.name, symbol)
         code.scratch_param()
         self.scope = Scope(code, machine, tensors, code.pointer_param("status", "int32"))
-        self.output = tensors[-1]
+        self._output = tensors[-1]
         self.part = code.size_param("part", Local("part", (0, MAX_PARTS - 1)))
         self.parts = code.size_param("parts", Local("parts", (1, MAX_PARTS)))
+
+    def output_at(self, scope: Scope) -> Memory:
+        """Where the element goes whose loops are all bound."""
+        return self._output.at(scope.dim(self._place))
+
+    def output_row(self, scope: Scope, _: Dim = 0) -> Memory:
+        """Where the innermost loop's elements go, one after the other."""
+        return self.output_at(scope.bind(self.nest.loops[-1:], [0]))
+
+    def release_registers(self) -> None:
+        """Between two inner loops, or LLVM may keep one's constants in the other's registers."""
+        if self.machine.is_x86 and self.machine.vector_bytes == 32:
+            self.code.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.x86.avx.vzeroupper")))
 
     def share(self, count: Dim) -> Iterator[Dim]:
         """Loop over this part's share of `count` units."""

@@ -1,20 +1,17 @@
-"""The schedule of everything but matrix products: elementwise work, pooling, depthwise
-convolution, reductions, softmax and normalisation.
+"""The schedule of everything but products and windows: elementwise work, reductions,
+softmax and normalisation.
 
 Outer loops are shared among threads; whatever does not change along a row is computed before it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.schedules.cpu.frame import Frame
-from tvmpack.compiler.schedules.cpu.scope import Scope
-from tvmpack.dims import Axis, Dim
 
 # Long rows are cut into pieces of about this many operations, so that threads can share them.
 PIECE_WORK = 8192
@@ -32,6 +29,7 @@ def schedule_loops(frame: Frame) -> None:
     else:
         shared = nest.loops[: max(per_row)] if per_row else nest.loops[:-1]
     rest = nest.loops[len(shared) :]
+    sums = any(inner in e.leaves for e in ir.find(nest.expr, "reduce"))
 
     # A transposition goes down one narrow strip at a time, so that it uses whole cache lines.
     transposes = bool(shared and not loop_nodes and inner and scattered(nest.expr, inner))
@@ -51,29 +49,14 @@ def schedule_loops(frame: Frame) -> None:
         scope = frame.scope.bind_flat(shared, row)
         scope.hoist(nest.expr)
         if inner is None:
-            code.store(frame.output, row, scope.value(nest.expr))
+            code.store(frame.output_at(scope), 0, scope.value(nest.expr))
             continue
         start = code.name(number * piece) if cut else 0
         stop = code.name(dims.minimum(start + piece, inner.extent)) if cut else inner.extent
         for point in code.grid([axis.extent for axis in rest[:-1]]):
             line = scope.bind(rest[:-1], point)
             line.hoist(nest.expr)
-            first = ir.flatten([row, *point, 0], [0, *(axis.extent for axis in rest)])
-            _line(frame, line, code.name(first), start, stop)
-
-
-def _line(frame: Frame, scope: Scope, first: Dim, start: Dim, stop: Dim) -> None:
-    expr, inner, code = frame.nest.expr, frame.nest.loops[-1], frame.code
-    window = [axis for r in ir.find(expr, "reduce") if inner in r.leaves for axis in r.axes]
-    borders = [test for test in ir.find(expr, "inside") if _is_border(test, scope, window)]
-    # Away from the borders, a padded window needs none of its tests.
-    for interior in code.branches(scope.holds_throughout(borders, window) if borders else False):
-        known = dict.fromkeys(borders if interior else [], ir.const(True, "bool"))
-        body = ir.replace(expr, known)
-        for vector in scope.vectors(inner, start, stop, expr.dtype, 4 if window else 2):
-            code.store(frame.output, first + vector.axes[inner], vector.full(body))
-
-
-def _is_border(test: Expr, scope: Scope, window: Sequence[Axis]) -> bool:
-    decided = ir.free_axes(test).issubset({*scope.axes, *window}) and not test.children
-    return decided and all(isinstance(dims.stride(test.indices[0], a), int) for a in window)
+            out = frame.output_row(line)
+            out = replace(out, base=code.name(out.base))
+            for vector in line.vectors(inner, start, stop, nest.expr.dtype, 4 if sums else 2):
+                code.store(out, vector.axes[inner], vector.full(nest.expr))

@@ -24,6 +24,7 @@ class Machine:
     unroll: int = 4  # steps of the depth in one turn of a tile's loop
     prefetches: bool = True  # whether it can fetch into the second-level cache alone
     is_armv7: bool = False
+    is_x86: bool = False
     converts_float16: bool = False
     # How many 32-bit lanes one instruction takes dot products in, or 0 where there is none.
     pair_lanes: int = 0  # of two int16
@@ -44,6 +45,7 @@ def _x86(features: Collection[str]) -> Machine:
     return replace(
         machine,
         converts_float16=machine.fused_multiply_add,  # F16C came no later than FMA
+        is_x86=True,
         pair_lanes=pairs,
         byte_lanes=pairs if pairs > 4 or "ssse3" in features else 0,
         quad_lanes=16 if "avx512vnni" in features else 8 if "avxvnni" in features else 0,

@@ -17,14 +17,16 @@ from tvmpack import dims
 from tvmpack.compiler.choices import Choices, scaled
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
+from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.schedules.code import Value
 from tvmpack.compiler.schedules.cpu import tiles
 from tvmpack.compiler.schedules.cpu.dots import dot_for
-from tvmpack.compiler.schedules.cpu.epilogue import Epilogue, output_rows
+from tvmpack.compiler.schedules.cpu.epilogue import Epilogue
 from tvmpack.compiler.schedules.cpu.frame import Frame, Range
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.compiler.schedules.cpu.tiles import Strip, Tile
+from tvmpack.compiler.schedules.cpu.windows import store_pixels
 from tvmpack.dims import Dim
 from tvmpack.dtypes import itemsize
 
@@ -32,6 +34,10 @@ from tvmpack.dtypes import itemsize
 STRIP_SHARE, ROWS_SHARE, GROUP_SHARE = 0.25, 0.25, 0.5
 # A block's rows are each a stream of stores, and the hardware follows only so many.
 MAX_BLOCK_TILES = 64
+# Fewer strips hardly reuse a block of rows. A tall block then gives the weights time to arrive.
+MIN_GROUP = 4
+# Of a block of rows that the kernel computes itself.
+COMPUTED_BYTES = 32 * 1024
 # The rounding errors of a longer run of additions can pass the tolerance of a layer.
 MAX_DEPTH_BLOCK = 1024
 
@@ -63,13 +69,20 @@ def choose_blocking(machine: Machine, product: Contraction, choices: Choices) ->
     others = map(depth_block_for, scaled(min(steps, depth), MAX_DEPTH_BLOCK, least=32))
     depth_block = choices.pick("depth_block", depth_block_for(steps), others)
 
+    group = max(int(GROUP_SHARE * cache) // (depth * tile.width), 1)
     block = min(max(int(ROWS_SHARE * cache) // (depth * tile.rows), 1), MAX_BLOCK_TILES)
+    if product.left.op == "at":
+        block = max(min(block, COMPUTED_BYTES // (depth * tile.rows * itemsize(dtype))), 1)
+    elif product.has_weights and group < MIN_GROUP:
+        block = MAX_BLOCK_TILES
     most = min(max(math.ceil(dims.interval(rows)[1] / tile.rows), 1), 2 * MAX_BLOCK_TILES)
     sizes = [size for size in scaled(min(block, most), most) if size != min(block, most)]
     block = choices.pick("block", block, sizes)
 
     strips = dims.ceildiv(columns, tile.width)
-    group = max(int(GROUP_SHARE * cache) // (depth * tile.width), 1)
+    if product.left.op == "at":
+        # A block of rows is computed here, so all strips use it at once.
+        return Blocking(tile, depth_block, block, dims.estimate(strips))
     group = _evenly(strips, group)
     sizes = scaled(group, 4 * group)
     group = choices.pick("group", group, (_evenly(strips, size) for size in sizes))
@@ -89,12 +102,15 @@ class MatmulSchedule:
         self.dot = dot_for(frame.machine, product)
         self.depth = ir.extent_of(product.depth)
         self.split = tiles.RowSplit(self.code, ir.extent_of(product.rows), tile.rows)
+        tile_count = max(dims.estimate(dims.ceildiv(ir.extent_of(product.rows), tile.rows)), 1)
+        self.turns = _evenly(tile_count, blocking.block_tiles)
         self.strip_count = dims.ceildiv(product.column.extent, tile.width)
-        destination = output_rows(frame.output, frame.nest.loops)
-        self.epilogue = Epilogue(self.code, product, frame.nest.expr, tile, destination)
+        self.epilogue = Epilogue(self.code, product, frame.nest.expr, tile, frame.output_row)
         dtype = product.reduction.dtype
         group = 0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
         self.packed = self.code.scratch(dtype, group * self.depth * tile.width)
+        computed = blocking.block_tiles * tile.rows if product.left.op == "at" else 0
+        self.computed = self.code.scratch(dtype, computed * self.depth)
         partial_tiles = blocking.block_tiles if blocking.depth_block else 0
         self.partial = self.code.scratch(dtype, partial_tiles * tile.rows * tile.width)
 
@@ -102,7 +118,7 @@ class MatmulSchedule:
         frame, product, blocking = self.frame, self.product, self.blocking
         columns = product.column.extent
         # Dividing the larger operand first keeps down what several threads must read.
-        wide = columns - ir.extent_of(product.rows) + 1
+        wide = 0 if product.left.op == "at" else columns - ir.extent_of(product.rows) + 1
         for batch, tile_range, strip_range in frame.cells(
             ir.extent_of(product.batch),
             self.split.count,
@@ -115,8 +131,19 @@ class MatmulSchedule:
                 if not product.has_weights:
                     tiles.pack_strips(scope, product, self.tile, self.packed, *group)
                 for block in frame.blocks(tile_range, blocking.block_tiles, self.split.count):
+                    if product.left.op == "at":
+                        self._compute_rows(scope, block)
                     for strip in tiles.column_strips(self.code, self.tile, columns, *group):
                         self._multiply_block(scope, self._strip(scope, group[0], *strip), block)
+
+    def _compute_rows(self, scope: Scope, block: Range) -> None:
+        (table,) = self.product.left.args
+        first, stop = (self.split.tile(end)[0] for end in block)
+        rows = scope.ready[table] = self.computed.at(self.code.name(-first * self.depth))
+        window = Nest(table.args[0], table.axes)
+        self.frame.release_registers()
+        store_pixels(self.frame, window, (first, stop), lambda _, row: rows.at(row * self.depth))
+        self.frame.release_registers()
 
     def _strip(self, scope: Scope, group: Dim, number: Dim, vectors: int, columns: Dim) -> Strip:
         tile, product, name = self.tile, self.product, self.code.name
@@ -162,7 +189,7 @@ class MatmulSchedule:
             # After the last block of the depth, the next strip begins beyond this one's panels.
             skipped = (max(tile.width // PANEL, 1) - 1) * self.depth * ((turn + 1) // count)
             upcoming = [vector.at((length * inner_depth + skipped) * PANEL) for vector in right]
-            place = (number - block[0], block[1] - block[0])
+            place = (number - block[0], self.turns)
             prefetch = tiles.prefetcher(code, upcoming, tile, length * inner_depth, *place)
 
         def sums_for(first_row: Dim, height: int) -> Iterator[list[list[Value]]]:

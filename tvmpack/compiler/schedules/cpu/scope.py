@@ -18,6 +18,8 @@ from tvmpack.compiler.schedules.code import (
     Memory,
     Value,
     all_of,
+    intrinsic,
+    lanes_of,
     number,
     same,
     widen,
@@ -250,6 +252,16 @@ class Scope:
             total.set(tirx.Add(total.get(), arithmetic.cast(part, "float64")))
         return arithmetic.cast(total.get(), "float32")
 
+    def accumulate(self, reduction: Expr, total: Cell) -> None:
+        """One step of a reduction whose axes are bound."""
+        (term,), lanes = reduction.args, lanes_of(total.get())
+        if (reduction.data, term.op, term.dtype) == ("add", "mul", "float32"):
+            factors = [widen(self.value(factor), lanes) for factor in term.args]
+            total.set(intrinsic("fmuladd", *factors, total.get()))
+        else:
+            value = widen(self.value(term), lanes)
+            total.set(arithmetic.combine(self.code, reduction.data, total.get(), value))
+
     def _accumulate(
         self, reduction: Expr, lanes: int, outer: Sequence[Axis], start: Dim, stop: Dim
     ) -> Value:
@@ -261,9 +273,7 @@ class Scope:
             unrolled = dims.at_most(dims.product(extents) * (stop - start), MAX_UNROLLED_STEPS)
             result = code.cell(number(identity, dtype, lanes))
             for *point, step in code.grid([*extents, stop - start], unrolled=unrolled):
-                scope = self.bind([*outer, inner], [*point, start + step])
-                value = widen(scope.value(reduction.args[0]), lanes)
-                result.set(arithmetic.combine(code, op, result.get(), value))
+                self.bind([*outer, inner], [*point, start + step]).accumulate(reduction, result)
             return result.get()
         # Several registers accumulate at once, to hide the latency of each step.
         width = self.machine.lanes(dtype)
@@ -273,8 +283,7 @@ class Scope:
         cells = {w: code.cell(number(identity, dtype, w)) for w in sorted(widths)}
         for point in code.grid(extents):
             for scope in self.bind(outer, point).vectors(inner, start, stop, dtype, 4):
-                cell, value = cells[scope.lanes], scope.full(reduction.args[0])
-                cell.set(arithmetic.combine(code, op, cell.get(), value))
+                scope.accumulate(reduction, cells[scope.lanes])
         total = number(identity, dtype)
         for cell in cells.values():
             total = arithmetic.combine(code, op, total, arithmetic.fold_lanes(code, op, cell.get()))

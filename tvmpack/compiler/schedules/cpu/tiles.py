@@ -25,6 +25,9 @@ MAX_ROWS = 8
 # Multiply-adds that must be in flight to keep two pipes of latency 4 or 5 busy.
 IN_FLIGHT = 10
 
+# Called in a tile's loop, with its first step of the depth and their count.
+Prefetch = Callable[[Dim, int], None]
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -117,17 +120,17 @@ def panel_vectors(start: Memory, depth: Dim, tile: Tile, count: int) -> list[Mem
 
 
 def prefetcher(
-    code: Code, upcoming: Sequence[Memory], tile: Tile, depth: Dim, turn: Dim, turns: Dim
-) -> Callable[[Dim], None]:
+    code: Code, upcoming: Sequence[Memory], tile: Tile, depth: Dim, turn: Dim, turns: int
+) -> Prefetch:
     """Fetches the weights that are needed next, evenly over the `turns` tiles that run before."""
-    pace = code.name(dims.minimum(dims.ceildiv(PANEL, turns), PANEL // 2))
+    pace = min(math.ceil(PANEL / turns), PANEL // 2)  # in numbers for each step
     panels = upcoming[:: max(PANEL // tile.lanes, 1)]
     done = code.name(turn * depth * pace)
 
-    def prefetch(step: Dim) -> None:
+    def prefetch(first: Dim, steps: int) -> None:
         for panel in panels:
-            for ahead in (0, 2):
-                code.prefetch(panel, done + (step + ahead) * pace, level=2)
+            for ahead in range(0, steps * pace, PANEL):
+                code.prefetch(panel, done + first * pace + ahead, level=2)
 
     return prefetch
 
@@ -171,7 +174,7 @@ def multiply(
     right_step: int,
     lanes: int,
     loops: Sequence[tuple[Dim, Dim]],
-    prefetch: Callable[[Dim], None] | None = None,
+    prefetch: Prefetch | None = None,
     *,
     dot: Dot | None = None,
 ) -> list[list[Cell]]:
@@ -186,8 +189,8 @@ def multiply(
     by_lane = machine.multiplies_by_lane and dtype == "float32"
     load_column = functools.partial(halves.load_widened, code, machine)
 
-    def step(left_offset: Dim, depth: Dim) -> None:
-        columns = [load_column(vector, depth * right_step, lanes) for vector in right]
+    def step(left_offset: Dim, right_offset: Dim) -> None:
+        columns = [load_column(vector, right_offset, lanes) for vector in right]
         for row, cells in zip(rows, sums, strict=True):
             left = code.let(widen(code.load(row, left_offset), lanes))
             for column, cell in zip(columns, cells, strict=True):
@@ -196,14 +199,14 @@ def multiply(
                 else:
                     cell.set(multiply_add(left, column, cell.get()))
 
-    def steps_by_lane(left_offset: Dim, depth: Dim) -> None:
+    def steps_by_lane(left_offset: Dim, right_offset: Dim) -> None:
         """As many steps as a register has lanes, with one load for each row."""
         places = [(k, v) for k in range(lanes) for v in range(len(right))]
         columns: list[Value] = []
 
         def load_columns(stop: int) -> None:
             for k, v in places[len(columns) : stop]:
-                columns.append(load_column(right[v], (depth + k) * right_step, lanes))
+                columns.append(load_column(right[v], right_offset + k * right_step, lanes))
 
         # Columns are loaded a batch ahead of their use, in the registers that the rows leave.
         batch = min((machine.registers - len(rows) * (len(right) + 1)) // 2, 2)
@@ -219,24 +222,47 @@ def multiply(
             dims.total(i * stride for i, (_, stride) in zip(point, outer, strict=True))
         )
         done = code.name(ir.flatten([*point, 0], extents))
-        for first, count in code.strips(
-            0, length, [unroll, dot.run] if dot and dot.run > 1 else [unroll]
-        ):
+        widths = [unroll, dot.run] if dot and dot.run > 1 else [unroll]
+        for first, place, count in _turns(scope, length, widths, right_step):
             if prefetch and count == unroll and machine.prefetches:
-                prefetch(done + first)
+                prefetch(done + first, count)
+            left_at, right_at = base + first * left_step, done * right_step + place
             if dot:
-                lefts = [row.at(base + first * left_step) for row in rows]
-                columns = [vector.at((done + first) * right_step) for vector in right]
+                lefts = [row.at(left_at) for row in rows]
+                columns = [vector.at(right_at) for vector in right]
                 dot.steps(
                     scope, sums, Operands(lefts, left_step, columns, right_step, lanes), count
                 )
                 continue
             whole = count - count % lanes if by_lane and left_step == 1 else 0
             for k in range(0, whole, lanes):
-                steps_by_lane(base + first + k, done + first + k)
+                steps_by_lane(left_at + k, right_at + k * right_step)
             for k in range(whole, count):
-                step(base + (first + k) * left_step, done + first + k)
+                step(left_at + k * left_step, right_at + k * right_step)
     return dot.totals(scope, sums) if dot else sums
+
+
+def _turns(
+    scope: Scope, length: Dim, widths: Sequence[int], right_step: int
+) -> Iterator[tuple[Dim, Dim, int]]:
+    """Loop over the depth: each turn's first step, its offset on the right, and its steps."""
+    code, unroll = scope.code, widths[0]
+    start: Dim = 0
+    if scope.machine.is_x86 and not dims.at_most(length, 2 * unroll - 1):
+        # LLVM would multiply one counter in every turn, and decoding is what limits a busy core.
+        counters = {step: code.cell(code.index(0)) for step in (unroll, unroll * right_step)}
+        whole = code.name(length // unroll)
+        for _ in code.loop(0, whole):
+            first, place = (
+                code.local(code.let(counters[step].get()), (0, dims.interval(whole * step)[1]))
+                for step in (unroll, unroll * right_step)
+            )
+            yield first, place, unroll
+            for step, counter in counters.items():
+                counter.set(tirx.Add(counter.get(), code.index(step)))
+        start, widths = whole * unroll, widths if isinstance(length, int) else widths[1:] or [1]
+    for first, count in code.strips(start, length, widths):
+        yield first, first * right_step, count
 
 
 def multiply_add(a: Value, b: Value, c: Value) -> Value:

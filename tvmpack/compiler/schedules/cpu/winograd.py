@@ -18,7 +18,6 @@ from tvmpack.compiler.ir import winograd
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.schedules.code import Code, Value, lanes_of, number
 from tvmpack.compiler.schedules.cpu import tiles
-from tvmpack.compiler.schedules.cpu.epilogue import output_rows
 from tvmpack.compiler.schedules.cpu.frame import PARTS_PER_THREAD, Frame, Range
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
@@ -44,6 +43,7 @@ class WinogradSchedule:
         self.split = tiles.RowSplit(self.code, patches, tile.rows)
         self.tile_count = dims.ceildiv(patches, tile.rows)
         self.block_tiles = max(BLOCK_PATCHES // tile.rows, 1)
+        self.turns = min(self.block_tiles, max(dims.estimate(self.tile_count), 1))
         self.group_strips = max(GROUP_COLUMNS // tile.width, 1)
         self.group_width = self.group_strips * tile.width
         # A line more for each plane, or they would all share a set of the cache.
@@ -119,7 +119,7 @@ class WinogradSchedule:
                 row = code.name(top - first_patch)
                 left = self.inputs.at(plane * self.input_plane + row * depth)
                 sums = self.sums.at(plane * self.sum_plane + (strip - group[0]) * tile.width)
-                place = (turn - block[0], block[1] - block[0])
+                place = (turn - block[0], self.turns)
                 prefetch = tiles.prefetcher(code, upcoming, tile, depth, *place)
                 for count in code.cases(height, self.split.heights):
                     rows = [left.at(r * depth) for r in range(count)]
@@ -145,7 +145,6 @@ class WinogradSchedule:
             for pixel, value in enumerate(_transform(code, self.matrices.outputs, columns)):
                 code.store(self.pixels, pixel * self.group_width + vector * lanes, value)
 
-        destination = output_rows(self.frame.output, self.frame.nest.loops)
         pairs = list(zip(corner, self.sizes, strict=True))
         for y, x in code.grid([dims.minimum(size - at, self.m) for at, size in pairs]):
             pixel_scope = scope.bind(product.rows[-2:], [corner[0] + y, corner[1] + x])
@@ -154,7 +153,7 @@ class WinogradSchedule:
                 place = (y * self.m + x) * self.group_width + column
                 inner.ready[product.reduction] = code.load(self.pixels, place, count)
                 value = inner.full(self.frame.nest.expr)
-                code.store(destination(pixel_scope, row), first + column, value)
+                code.store(self.frame.output_row(pixel_scope), first + column, value)
 
 
 def _transform(code: Code, matrix: NDArray[Any], columns: Iterator[list[Value]]) -> Iterator[Value]:

@@ -67,23 +67,29 @@ class _Product:
             self.epilogue.run(scope, split, number, packed, sums_for)
 
 
+def _pitch(step: Expr) -> Dim:
+    """Rows are a cache line longer than they need be, or they would share a set of the cache."""
+    return dims.round_up(step.axes[0].extent, 16) + 16 if step.op == "table" else 1
+
+
 def schedule_attention(frame: Frame, attention: Attention) -> None:
     code, scores, output = frame.code, attention.scores, attention.output
     queries, dtype = ir.extent_of(output.rows), output.reduction.dtype
-    shapes = [
-        tiles.choose_tile(frame.machine, dtype, queries, p.column.extent, dot_for(frame.machine, p))
-        for p in (scores, output)
-    ]
+    shapes = []
+    for name, product in (("scores_tile", scores), ("tile", output)):
+        dot = dot_for(frame.machine, product)
+        fitting = tiles.fitting_tiles(frame.machine, dtype, queries, product.column.extent, dot)
+        shapes.append(frame.choices.pick(name, fitting[0], fitting[:4]))
     height = min(shape.rows for shape in shapes)
     shapes = [replace(shape, rows=height) for shape in shapes]
 
     weights_table = output.left.args[0]
-    # Rows are a cache line longer than they need be, or they would all share a set of the cache.
-    pitches = [
-        dims.round_up(t.axes[0].extent, 16) + 16 for t in (attention.scores_table, weights_table)
-    ]
-    raw = code.scratch(attention.scores_table.dtype, height * pitches[0])
-    weights = code.scratch(weights_table.dtype, height * pitches[1])
+    # Each step of the softmax runs for all of a tile's rows, whose latencies then overlap.
+    inner = ir.loop_nodes(attention.scores_table)
+    steps = [attention.scores_table, *(e for e in ir.loop_nodes(weights_table) if e not in inner)]
+    held = [(step, code.scratch(step.dtype, height * _pitch(step))) for step in steps]
+    raw, weights = held[0][1], held[-1][1]
+    pitches = [_pitch(steps[0]), _pitch(steps[-1])]
     first = _Product(
         frame,
         scores,
@@ -104,13 +110,19 @@ def schedule_attention(frame: Frame, attention: Attention) -> None:
         for number in code.loop(*frame.split(split.count, cell - head * pieces, pieces)):
             first.multiply(scope, split, number, functools.partial(tiles.left_rows, scope, scores))
             top, rows = split.tile(number)
-            for r in code.loop(0, rows):
-                row = scope.bind_flat(output.rows, top + r)
-                row.ready[attention.scores_table] = raw.at(r * pitches[0])
-                row.tabulate(weights_table, weights.at(r * pitches[1]))
-                if second.dot:  # it reads whole words
-                    end = r * pitches[1] + weights_table.axes[0].extent
-                    code.store(weights, end, constant(0, weights.dtype))
+            for done, (part, memory) in enumerate(held[1:], 1):
+                for r in code.loop(0, rows):
+                    row = scope.bind_flat(output.rows, top + r)
+                    for earlier, its in held[:done]:
+                        place = its.at(r * _pitch(earlier))
+                        row.ready[earlier] = place if earlier.op == "table" else code.load(place, 0)
+                    if part.op == "table":
+                        row.tabulate(part, memory.at(r * _pitch(part)))
+                    else:
+                        code.store(memory, r, row.value(part))
+            for r in code.loop(0, rows if second.dot else 0):  # it reads whole words
+                end = r * pitches[1] + weights_table.axes[0].extent
+                code.store(weights, end, constant(0, weights.dtype))
             second.multiply(
                 scope,
                 split,

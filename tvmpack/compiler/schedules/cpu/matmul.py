@@ -119,6 +119,9 @@ class MatmulSchedule:
         columns = product.column.extent
         # Dividing the larger operand first keeps down what several threads must read.
         wide = 0 if product.left.op == "at" else columns - ir.extent_of(product.rows) + 1
+        if isinstance(wide, int) and self.split.count != 1:
+            usual = "columns" if wide > 0 else "rows"
+            wide = int(frame.choices.pick("split", usual, ["rows", "columns"]) == "columns")
         for batch, tile_range, strip_range in frame.cells(
             ir.extent_of(product.batch),
             self.split.count,

@@ -40,12 +40,6 @@ class Tile:
         return self.vectors * self.lanes
 
 
-def choose_tile(
-    machine: Machine, dtype: str, rows: Dim, columns: Dim, dot: Dot | None = None
-) -> Tile:
-    return fitting_tiles(machine, dtype, rows, columns, dot)[0]
-
-
 def fitting_tiles(
     machine: Machine, dtype: str, rows: Dim, columns: Dim, dot: Dot | None = None
 ) -> list[Tile]:

@@ -37,14 +37,16 @@ class WinogradSchedule:
         self.sizes = [axis.extent for axis in product.rows[-2:]]
         self.grid = [dims.ceildiv(size, self.m) for size in self.sizes]
         patches = ir.extent_of(product.rows[:-2]) * dims.product(self.grid)
-        self.tile = tile = tiles.choose_tile(frame.machine, "float32", patches, self.columns)
+        pick = frame.choices.pick
+        shapes = tiles.fitting_tiles(frame.machine, "float32", patches, self.columns)
+        self.tile = tile = pick("tile", shapes[0], shapes[:4])
         # A transform keeps many values alive, so it works on single registers.
         self.lanes = frame.machine.lanes("float32")
         self.split = tiles.RowSplit(self.code, patches, tile.rows)
         self.tile_count = dims.ceildiv(patches, tile.rows)
-        self.block_tiles = max(BLOCK_PATCHES // tile.rows, 1)
+        self.block_tiles = max(pick("patches", BLOCK_PATCHES, [54, 36, 12, 96]) // tile.rows, 1)
         self.turns = min(self.block_tiles, max(dims.estimate(self.tile_count), 1))
-        self.group_strips = max(GROUP_COLUMNS // tile.width, 1)
+        self.group_strips = max(pick("columns", GROUP_COLUMNS, [128, 32, 256]) // tile.width, 1)
         self.group_width = self.group_strips * tile.width
         # A line more for each plane, or they would all share a set of the cache.
         rows = self.block_tiles * tile.rows

@@ -83,7 +83,10 @@ def run(*command, timeout=600, **environment):
         errors="replace",
         timeout=timeout,
     )
-    assert result.returncode == 0, f"{command[0]}: {result.returncode}\n{result.stderr[-6000:]}"
+    printed = f"{result.stdout[-1000:]}\n{result.stderr[-6000:]}"
+    assert result.returncode == 0, (
+        f"{' '.join(map(str, command[:2]))}: {result.returncode} {printed}"
+    )
     return result.stdout
 
 

@@ -9,7 +9,7 @@ from junitparser import JUnitXml
 from shipping import answer, command
 from support import model, write_recipe
 
-from tvmpack.loader import library as loader
+from tvmpack.loader import function as loader
 
 
 @pytest.fixture

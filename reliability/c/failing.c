@@ -13,14 +13,14 @@ _Atomic int failure_count;
 /* A copy, since the library may be gone at exit. */
 static char failed_request[64] = "nothing";
 
-int fails(const char *what) {
+static bool fails(const char *what) {
     long number = ++request_count, chosen = atol(getenv("FAIL_AT"));
     if (!chosen || number < chosen || (number > chosen && !getenv("FAIL_ALL")))
-        return 0;
+        return false;
     if (!failure_count++)
         strcpy(failed_request, what);
     errno = ENOMEM;
-    return 1;
+    return true;
 }
 
 __attribute__((destructor)) static void report(void) {
@@ -82,6 +82,11 @@ int failing_pthread_key_create(pthread_key_t *key, void (*drop)(void *)) {
     return counted_status(KEYS, fails("pthread_key_create") ? EAGAIN : pthread_key_create(key, drop));
 }
 int failing_pthread_key_delete(pthread_key_t key) { return held[KEYS]--, pthread_key_delete(key); }
+__typeof__(failing_register_atfork) __register_atfork;
+int failing_register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
+                            void *owner) {
+    return fails("pthread_atfork") ? ENOMEM : __register_atfork(before, in_parent, in_child, owner);
+}
 /* Only a thread's first value needs memory. */
 int failing_pthread_setspecific(pthread_key_t key, const void *value) {
     bool is_first = value && !pthread_getspecific(key);

@@ -30,8 +30,7 @@ __typeof__(pthread_key_create) failing_pthread_key_create;
 __typeof__(pthread_key_delete) failing_pthread_key_delete;
 __typeof__(pthread_setspecific) failing_pthread_setspecific;
 __typeof__(dlsym) failing_dlsym;
-/* Counts a request, and says whether it is to fail. */
-int fails(const char *what);
+int failing_register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
 extern _Atomic int failure_count;
 #pragma GCC visibility pop
 
@@ -55,6 +54,5 @@ extern _Atomic int failure_count;
 #define pthread_key_delete failing_pthread_key_delete
 #define pthread_setspecific failing_pthread_setspecific
 #define dlsym failing_dlsym
-/* It must be called from the library, to which it ties the handlers. */
-#define pthread_atfork(...) (fails("pthread_atfork") ? 12 : pthread_atfork(__VA_ARGS__))
+#define __register_atfork failing_register_atfork
 #endif

@@ -60,10 +60,10 @@ static void check_flat(void (*round)(long), long threads) {
     heap = heap_bytes() - heap, mapped = mapped_bytes(false) - mapped;
     resident = mapped_bytes(true) - resident;
     printf("growth in bytes: heap %ld, mapped %ld, resident %ld", heap, mapped, resident);
+    fflush(stdout);
     CHECK(count_files("/proc/self/fd") == files && next_key() == key);
 #if !__has_feature(address_sanitizer) && !__has_feature(thread_sanitizer)
-    /* Less than the smallest block for each round. */
-    CHECK(heap < 1024 + rounds && mapped < 1 << 20 && resident < 1 << 20);
+    CHECK(heap <= 1024 && mapped < 1 << 20 && resident < 1 << 20);
     CHECK(count_threads(threads) == threads);
 #else
     (void)threads, (void)count_threads;

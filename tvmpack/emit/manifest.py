@@ -31,6 +31,8 @@ def manifest_text(
         "name": job.name,
         "library": job.files.library,
         "library_kind": "static" if job.static else "shared",
+        # Drivers and vendors' code may have threads and handlers that outlive a handle.
+        "may_unload": not (job.static or program.device or program.offloads),
         "import_library": job.files.import_library,
         "vendor_libraries": [name for name in job.files.vendor_libraries if name in written],
         "header": job.files.header,

@@ -22,8 +22,9 @@ from tvmpack.layers.record import Record, read_record
 from tvmpack.layers.recording import Recording, record_run
 from tvmpack.layers.replay import Array, Expected, Run
 from tvmpack.loader import samples
-from tvmpack.loader.library import Library, TensorInfo
+from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays
+from tvmpack.loader.signatures import TensorInfo
 from tvmpack.runners import open_library
 from tvmpack.verify import entries as verify
 from tvmpack.verify.difference import TOLERANCES, relative_error

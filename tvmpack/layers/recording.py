@@ -26,7 +26,8 @@ from tvmpack import whole_file
 from tvmpack.errors import InputError
 from tvmpack.layers.record import read_record
 from tvmpack.loader import samples
-from tvmpack.loader.library import Library, Watched
+from tvmpack.loader.function import Watched
+from tvmpack.loader.library import Library
 
 VERSION = 1
 _MAGIC = "tvmpack recording"

@@ -8,15 +8,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_char_p, c_int32, c_void_p, py_object
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from tvmpack.bundle import Bundle
 from tvmpack.errors import ArgumentError, BundleError
 from tvmpack.loader import dlpack
+from tvmpack.loader.api import Options, is_count, stream_handle
 from tvmpack.loader.dlpack import DLTensor
-from tvmpack.loader.library import Function, Library, Options
+from tvmpack.loader.function import Function
+from tvmpack.loader.library import Library
 
 _CUDA_DEVICES = (2, 13)  # DLPack's codes for device and managed memory
 # In the order of `tp_python` in the runtime.
@@ -37,6 +38,7 @@ class GpuLibrary(Library):
         device: Any = None,
         stream: Any = None,
         cuda_graph: bool | None = None,
+        sibling: GpuLibrary | None = None,
     ) -> None:
         self._follows = device is None and stream is None
         self._cuda_graph = cuda_graph
@@ -44,10 +46,11 @@ class GpuLibrary(Library):
         self._short_ways: dict[str, _ShortWay] = {}
         self._own_ways: dict[str, _ShortWay] = {}
         self.device = _device_number(device)
-        self._stream = _stream_handle(stream)
+        self._stream = stream_handle(stream, "a CUDA stream", "cuda_stream", "ptr")  # PyTorch, CuPy
         _preload_from_pip(bundle)
         replays = 0 if cuda_graph is None else 1 if cuda_graph else -1
-        super().__init__(bundle, threads, Options(0, 0, self.device, self._stream, replays))
+        options = Options(device=self.device, stream=self._stream, cuda_graph=replays)
+        super().__init__(bundle, threads, options, sibling)
         function = self._api.function
         self._enqueue = function(
             "enqueue", c_int32, c_void_p, c_char_p, c_void_p, c_int32, c_void_p
@@ -80,7 +83,9 @@ class GpuLibrary(Library):
             return self
         with self._lock:
             if device not in self._others and not self._closed:
-                self._others[device] = GpuLibrary(self.bundle, None, device, None, self._cuda_graph)
+                self._others[device] = GpuLibrary(
+                    self.bundle, device=device, cuda_graph=self._cuda_graph, sibling=self
+                )
         return self._others.get(device, self)
 
     def _open_short_way(self, library: GpuLibrary, name: str, torch: Any) -> None:
@@ -126,8 +131,8 @@ class GpuFunction(Function):
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """With tensors on the GPU it only enqueues work."""
-        if not named:
-            library = self._library
+        library = self._library
+        if not named and not library._callbacks:
             # It also keeps the handles of the other devices open.
             with library._lock:
                 way = library._short_ways.get(self.name)
@@ -178,7 +183,7 @@ class GpuFunction(Function):
 
 def _device_number(device: Any) -> int:
     """From a number, a torch.device or its text."""
-    if isinstance(device, Integral) and 0 <= int(device) < 2**31:
+    if is_count(device):
         return int(device)
     kind, _, number = str("cuda" if device is None else device).partition(":")
     if kind != "cuda" or not (number or "0").isdecimal() or len(number) > 4:
@@ -187,14 +192,6 @@ def _device_number(device: Any) -> int:
     if not number and torch and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())
     return int(number or 0)
-
-
-def _stream_handle(stream: Any) -> int:
-    """From a number, or PyTorch's or CuPy's stream."""
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
-    if not isinstance(handle, Integral) or int(handle) < 0:
-        raise ArgumentError(f"stream must be a CUDA stream or its handle, not {stream!r}")
-    return int(handle)
 
 
 def _preload_from_pip(bundle: Bundle) -> None:

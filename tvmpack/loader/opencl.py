@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from ctypes import c_char_p, c_void_p
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from tvmpack.bundle import Bundle
 from tvmpack.errors import ArgumentError
-from tvmpack.loader.library import Function, Library, Options, Signature
+from tvmpack.loader.api import Options, is_count, stream_handle
+from tvmpack.loader.function import Function
+from tvmpack.loader.library import Library
 from tvmpack.loader.opencl_tensors import OpenclTensor
+from tvmpack.loader.signatures import Signature
 
 
 class OpenclLibrary(Library):
@@ -28,8 +30,8 @@ class OpenclLibrary(Library):
         if device is not None and stream is not None:
             remedy = "Leave it out: a command queue has its device."
             raise ArgumentError('"device" cannot go with "stream"', remedy=remedy)
-        options = Options(stream=_queue_handle(stream))
-        if isinstance(device, Integral) and 0 <= int(device) < 2**31:
+        options = Options(stream=stream_handle(stream, "an OpenCL command queue", "int_ptr"))
+        if is_count(device):
             options.device = int(device)
         elif isinstance(device, str) and "\0" not in device:
             options.opencl_device = device.encode(errors="replace")
@@ -92,11 +94,3 @@ class _OpenclFunction(Function):
 
 def _is_on_device(tensor: Any) -> bool:
     return isinstance(tensor, OpenclTensor) or hasattr(tensor, "base_data")
-
-
-def _queue_handle(stream: Any) -> int:
-    """From a number, or PyOpenCL's queue."""
-    handle = getattr(stream, "int_ptr", stream or 0)
-    if not isinstance(handle, Integral) or int(handle) < 0:
-        raise ArgumentError(f"stream must be an OpenCL command queue or its handle, not {stream!r}")
-    return int(handle)

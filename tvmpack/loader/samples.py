@@ -16,7 +16,8 @@ from tvmpack import shape_rules, whole_file
 from tvmpack.arrays import converted, numpy_type
 from tvmpack.dtypes import is_float
 from tvmpack.errors import ArgumentError, InputError, suggest
-from tvmpack.loader.library import Library, TensorInfo
+from tvmpack.loader.library import Library
+from tvmpack.loader.signatures import TensorInfo
 
 Arrays = dict[str, NDArray[Any]]
 # What Hugging Face's exporters call the length of a decoder's mask.

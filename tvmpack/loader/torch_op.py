@@ -9,7 +9,8 @@ from typing import Any
 
 from tvmpack import shape_rules
 from tvmpack.errors import ArgumentError
-from tvmpack.loader.library import Function, Signature
+from tvmpack.loader.function import Function
+from tvmpack.loader.signatures import Signature
 
 # "tvmpack", or a name of its own for the copy in each wheel.
 _NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")

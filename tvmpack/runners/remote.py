@@ -19,17 +19,11 @@ from tvmpack.bundle import Bundle
 from tvmpack.dtypes import DTYPES, itemsize
 from tvmpack.errors import ArgumentError, BundleError, NoRunnerError
 from tvmpack.job import Job
+from tvmpack.loader.api import BAD_ARGUMENT
 from tvmpack.loader.dlpack import DLDataType
-from tvmpack.loader.library import (
-    BAD_ARGUMENT,
-    FROM_DATA,
-    Function,
-    Library,
-    Signature,
-    TensorInfo,
-    Timings,
-    Watched,
-)
+from tvmpack.loader.function import Function, Timings, Watched
+from tvmpack.loader.library import Library
+from tvmpack.loader.signatures import FROM_DATA, Signature, TensorInfo
 from tvmpack.runners import launch, program
 from tvmpack.runners.channel import Channel, Request
 

@@ -14,8 +14,9 @@ from tvmpack.bundle import Bundle
 from tvmpack.dtypes import DTYPES
 from tvmpack.errors import InputError, suggest
 from tvmpack.loader import samples
-from tvmpack.loader.library import Library, Signature, TensorInfo
+from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays
+from tvmpack.loader.signatures import Signature, TensorInfo
 from tvmpack.runners.remote import numbers
 from tvmpack.tuning.batch import UNTUNED, Batch
 

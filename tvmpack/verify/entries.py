@@ -25,9 +25,9 @@ from tvmpack.errors import (
     TvmpackError,
 )
 from tvmpack.job import EntrySpec, Job
-from tvmpack.loader.library import TensorInfo
 from tvmpack.loader.opencl import OpenclLibrary
 from tvmpack.loader.samples import Arrays
+from tvmpack.loader.signatures import TensorInfo
 from tvmpack.runners import open_library
 from tvmpack.runners.launch import emulator_for
 from tvmpack.toolchain.host import missing_features

@@ -11,7 +11,7 @@ from tvmpack.arrays import converted
 from tvmpack.dtypes import is_float
 from tvmpack.errors import InputError
 from tvmpack.job import EntrySpec, Job, OnnxSource
-from tvmpack.loader.library import TensorInfo
+from tvmpack.loader.signatures import TensorInfo
 from tvmpack.verify import references
 from tvmpack.verify.accuracy import Accuracy, figures
 from tvmpack.verify.estimate import Estimate

@@ -6,6 +6,25 @@
 #define TP_IS_PRIVILEGED getauxval(AT_SECURE)
 #include "posix.c"
 
+#ifdef __GLIBC__
+int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
+                      void *owner);
+void __cxa_finalize(void *owner);
+static char tp_fork_owner;
+
+/* For an older glibc, pthread_atfork is linked in a version whose handlers outlive the library. */
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+    return __register_atfork(before, in_parent, in_child, &tp_fork_owner);
+}
+
+__attribute__((destructor)) static void tp_forget_forks(void) { __cxa_finalize(&tp_fork_owner); }
+#else
+/* Bionic drops a library's handlers with it, and musl unloads nothing. */
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+    return pthread_atfork(before, in_parent, in_child);
+}
+#endif
+
 static void tp_prefer_huge_pages(void *pages, size_t size) { madvise(pages, size, MADV_HUGEPAGE); }
 
 static void tp_capabilities(uint64_t *words) {

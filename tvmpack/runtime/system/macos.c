@@ -6,6 +6,14 @@
 #define TP_IS_PRIVILEGED issetugid()
 #include "posix.c"
 
+/* Handlers cannot be taken back, so the library holds itself open. */
+static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
+    Dl_info library;
+    if (dladdr(&tp_library, &library) && library.dli_fname)
+        tp_shared_library_open(library.dli_fname, true);
+    return pthread_atfork(before, in_parent, in_child);
+}
+
 static void tp_prefer_huge_pages(TP_OPTIONAL void *pages, TP_OPTIONAL size_t size) {}
 
 /* 0 for a name that this release does not know. */

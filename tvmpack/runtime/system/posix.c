@@ -64,9 +64,6 @@ static int tp_thread_start(tp_thread *thread) {
 
 static void tp_thread_join(tp_thread *thread) { pthread_join(thread->handle, NULL); }
 static void tp_yield(void) { sched_yield(); }
-static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void)) {
-    return pthread_atfork(before, in_parent, in_child);
-}
 
 static bool tp_key_make(tp_key *key, bool owns) {
     return pthread_key_create(key, owns ? free : NULL) == 0;

@@ -69,6 +69,7 @@ typedef struct {
 TP_OPTIONAL static int tp_thread_start(tp_thread *thread);
 TP_OPTIONAL static void tp_thread_join(tp_thread *thread);
 TP_OPTIONAL static void tp_yield(void);
+/* The handlers must not be called once the library is unloaded. */
 static int tp_on_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
 
 /* A pointer for each thread. If `owns`, it is freed when the thread ends. */

@@ -1,6 +1,5 @@
 """Headless Chromium, driven through the pipes of its DevTools protocol."""
 
-import base64
 import fcntl
 import itertools
 import json
@@ -101,6 +100,3 @@ class Browser:
         place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         for kind in ("mousePressed", "mouseReleased"):
             self.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
-
-    def screenshot(self, path):
-        path.write_bytes(base64.b64decode(self.send("Page.captureScreenshot")["data"]))

@@ -71,6 +71,10 @@ def as_list(result):
     return list(result) if isinstance(result, tuple) else [result]
 
 
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
 def cli(*arguments, cwd=None, env=None):
     command = [sys.executable, "-m", "tvmpack", *map(str, arguments)]
     environment = {**os.environ, **(env or {})}

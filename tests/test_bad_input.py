@@ -6,7 +6,7 @@ import signal
 
 import onnx
 import pytest
-from support import assert_close, build, cli, model, normal, require_program, write_recipe
+from support import assert_close, build, cli, contents, model, normal, require_program, write_recipe
 
 import tvmpack
 from tvmpack import InputError
@@ -19,10 +19,6 @@ DENSE = model(
     "g (float[batch, 4] pixels) => (float[batch, 64] y) { y = MatMul(pixels, w) }", w=normal(4, 64)
 )
 WHOLE = DENSE.SerializeToString()
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from support import ROOT, assert_close, cli, model, normal, require_program, write_recipe
+from support import ROOT, assert_close, cli, contents, model, normal, require_program, write_recipe
 
 import tvmpack
 from tvmpack.recipe import load_jobs
@@ -58,10 +58,6 @@ def answer(folder, *arguments, code=0):
     result = cli(*arguments, "--json", cwd=folder)
     assert result.returncode == code, result.stderr
     return json.loads(result.stdout)
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 @pytest.fixture(scope="module")

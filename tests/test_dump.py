@@ -2,7 +2,7 @@
 
 import layer_cases as cases
 import pytest
-from support import cli, model, normal, write_recipe
+from support import cli, contents, model, normal, write_recipe
 
 LOOP = model(
     """g (float[4] x, int64 n) => (float[4] y) {
@@ -33,10 +33,6 @@ def project(tmp_path_factory):
         done = cli("build", "recipe.yaml", *arguments, cwd=folder)
         assert done.returncode == 0 and "ends early" not in done.stderr, done.stderr
     return folder
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def test_the_bundles_are_the_same(project):

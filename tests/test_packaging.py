@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from shipping import run
 from support import ROOT, assert_close, model, normal, require_program, write_recipe
 
 import tvmpack
@@ -18,12 +18,6 @@ import sys, tvmpack, tvmpack.cli
 assert tvmpack.__file__.startswith(sys.argv.pop(1)), tvmpack.__file__
 tvmpack.cli.main()
 """
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack import manifest_form
-from tvmpack.errors import BundleError, InputError
+from tvmpack.errors import COPY_AGAIN, BundleError, InputError
 from tvmpack.triple import Triple
 
 FORMAT_VERSION = 1
@@ -73,7 +73,7 @@ class Bundle:
             entry = self.manifest["entries"].get(name)
             if not entry or [len(tensor["shape"]) for tensor in entry["inputs"]] != stated:
                 message = f'the library and the manifest of {self.path} disagree on "{name}"'
-                raise BundleError(message, remedy="Copy or build the bundle again.")
+                raise BundleError(message, remedy=COPY_AGAIN)
 
     def whole_library(self) -> Path:
         """The library's file. A dynamic loader dies of SIGBUS on one that is cut short."""
@@ -84,7 +84,7 @@ class Bundle:
                 raise OSError(f"it is cut short, at {size} bytes")
         except OSError as error:
             message = f"cannot load {path}: {error.strerror or error}"
-            raise BundleError(message, remedy="Copy or build the bundle again.") from None
+            raise BundleError(message, remedy=COPY_AGAIN) from None
         return path
 
     @staticmethod
@@ -109,7 +109,7 @@ class Bundle:
         damage = manifest_form.damage(manifest) if isinstance(version, int) else "format_version"
         if damage:
             detail = f"{damage} is missing or wrong" if manifest else ""
-            remedy = "Copy or build it again."
+            remedy = COPY_AGAIN
             raise BundleError(f"{path / MANIFEST} is damaged", detail=detail, remedy=remedy)
         return Bundle(path, manifest)
 

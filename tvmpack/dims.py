@@ -310,6 +310,13 @@ def stride(d: Dim, axis: Atom) -> Dim | None:
     return from_terms(found)
 
 
+def step(index: Dim, along: Dim) -> int:
+    """The stride of `index` along an axis where that is a positive number, and else 1."""
+    axis = single_atom(along)
+    found = stride(index, axis) if axis else 1
+    return found if isinstance(found, int) and found > 0 else 1
+
+
 def map_atoms(d: Dim, replace: Callable[[Atom], Dim]) -> Dim:
     if isinstance(d, int):
         return d

@@ -6,6 +6,9 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+# The remedy for any damage to a bundle.
+COPY_AGAIN = "Copy or build the bundle again."
+
 
 class TvmpackError(Exception):
     """Says what went wrong, where, and what to do about it."""

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.errors import BundleError
+from tvmpack.errors import COPY_AGAIN, BundleError
 
 OURS = "tvmpack"
 
@@ -128,7 +128,7 @@ def inspect(location: str | os.PathLike[str]) -> dict[str, Any]:
         raise BundleError(
             f"{bundle.path / MANIFEST} is damaged",
             detail=f"{'.'.join(map(str, first['loc']))}: {first['msg']}",
-            remedy="Copy or build it again.",
+            remedy=COPY_AGAIN,
         ) from None
     return {
         "bundle": str(bundle.path),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.errors import BundleError
+from tvmpack.errors import COPY_AGAIN, BundleError
 
 SUMS = "SHA256SUMS"
 
@@ -46,7 +46,7 @@ def recorded(bundle: Bundle) -> dict[str, Identity]:
             raise BundleError(
                 f"{bundle.path / MANIFEST} is damaged",
                 detail=f"it has no size and hash for {name}",
-                remedy="Copy or build it again.",
+                remedy=COPY_AGAIN,
             )
     return {name: Identity(file["bytes"], file["sha256"]) for name, file in files.items()}
 

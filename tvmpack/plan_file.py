@@ -14,9 +14,7 @@ from tvmpack import integrity
 from tvmpack.bundle import MANIFEST, Bundle
 from tvmpack.dtypes import itemsize
 from tvmpack.emit.plan import FORMAT_VERSION
-from tvmpack.errors import BundleError
-
-_REBUILD = "Copy or build the bundle again."
+from tvmpack.errors import COPY_AGAIN, BundleError
 
 
 class Tensor(BaseModel):
@@ -85,7 +83,7 @@ def read_plan(bundle: Bundle) -> Plan:
             )
         return _checked(Plan.model_validate(content), bundle)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        raise BundleError(f"{bundle.path / MANIFEST} is damaged", remedy=_REBUILD) from None
+        raise BundleError(f"{bundle.path / MANIFEST} is damaged", remedy=COPY_AGAIN) from None
 
 
 def call_nodes(bundle: Bundle, entry: str) -> list[list[str]]:
@@ -118,7 +116,7 @@ def _checked(plan: Plan, bundle: Bundle) -> Plan:
 
 def _read(bundle: Bundle, name: str) -> Any:
     if problem := integrity.problem(bundle.path / name, integrity.recorded(bundle)[name]):
-        raise BundleError(f"{bundle.path / name} {problem}", remedy=_REBUILD)
+        raise BundleError(f"{bundle.path / name} {problem}", remedy=COPY_AGAIN)
     return json.loads((bundle.path / name).read_bytes())
 
 

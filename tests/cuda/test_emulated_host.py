@@ -13,7 +13,7 @@ import tvmpack
 from tvmpack import ArgumentError, BundleError
 
 NOTHING = (0, 0, 0, 0)
-OUT_OF_MEMORY, NEWER_PTX = 2, 222
+NEWER_PTX = 222
 MAX_GRAPHS, IDLE_CALLS = 32, 256
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from tvmpack.errors import InputError
+from tvmpack.integrity import identify
 
 RECORD = ".tvmpack-export.json"
 FORMAT_VERSION = 1
@@ -107,8 +107,4 @@ def _digest(path: Path) -> str | None:
     """None where there is nothing. A link or a folder is never what was written."""
     if path.is_symlink() or not path.is_file():
         return "no file" if os.path.lexists(path) else None
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return identify(path).sha256

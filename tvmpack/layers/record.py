@@ -8,7 +8,7 @@ from typing import Any
 from tvmpack.bundle import Bundle
 from tvmpack.dtypes import DTYPES
 from tvmpack.emit.layer_record import RECORD_VERSION
-from tvmpack.errors import BundleError
+from tvmpack.errors import COPY_AGAIN, BundleError
 from tvmpack.plan_file import call_nodes
 
 BUILD_AGAIN = 'Run "tvmpack build".'
@@ -52,7 +52,7 @@ def read_record(bundle: Bundle, entry: str) -> Record:
         return Record(str(found["build"]), str(found["model"]), layers, call_nodes(bundle, entry))
     except (LookupError, TypeError, ValueError):
         message = f'the manifest of {bundle.path} has damaged "layers"'
-        raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        raise BundleError(message, remedy=COPY_AGAIN) from None
 
 
 def _layer(item: Any, index: int, call_count: int) -> Layer:

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from tvmpack.bundle import Bundle
-from tvmpack.errors import ArgumentError, BundleError
+from tvmpack.errors import COPY_AGAIN, ArgumentError, BundleError
 from tvmpack.loader import shared_library
 
 BAD_ARGUMENT = 1
@@ -63,7 +63,7 @@ class Api:
             return kind(result, *arguments)((name, self._library))
         except (AttributeError, ValueError):
             message = f"{self._bundle.path}: its library has no function {name}"
-            raise BundleError(message, remedy="Copy or build the bundle again.") from None
+            raise BundleError(message, remedy=COPY_AGAIN) from None
 
     def check(self, status: int) -> None:
         if status:

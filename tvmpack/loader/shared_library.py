@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 
 from tvmpack.bundle import Bundle
-from tvmpack.errors import BundleError
+from tvmpack.errors import COPY_AGAIN, BundleError
 from tvmpack.triple import Triple
 
 # For each file that has been loaded, by its path, device and inode.
@@ -32,7 +32,7 @@ def load(bundle: Bundle) -> ctypes.CDLL:
         library = _load_present_file(path)
     except OSError as error:
         message = f"cannot load {path}: {error.strerror or error}"
-        raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        raise BundleError(message, remedy=COPY_AGAIN) from None
     if bundle.manifest.get("may_unload") is True and hasattr(_ctypes, "dlclose"):
         weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     return library

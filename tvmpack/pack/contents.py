@@ -13,14 +13,13 @@ from typing import Any
 
 from tvmpack import integrity
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.errors import BundleError, InputError
+from tvmpack.errors import COPY_AGAIN, BundleError, InputError
 from tvmpack.integrity import Identity
 
 BOM = "bom.cdx.json"
 NOTICES = "TVMPACK-NOTICES.txt"
 # 1980 begins, which is the earliest time that a zip archive can hold.
 DEFAULT_EPOCH = 315532800
-_REBUILD = "Copy or build the bundle again."
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,9 @@ class Member:
                     yield chunk
         except OSError as error:
             message = f"cannot read {self.source}: {error.strerror}"
-            raise BundleError(message, remedy=_REBUILD) from None
+            raise BundleError(message, remedy=COPY_AGAIN) from None
         if (size, digest.hexdigest()) != self.identity:
-            raise BundleError(f"{self.source} differs from its hash", remedy=_REBUILD)
+            raise BundleError(f"{self.source} differs from its hash", remedy=COPY_AGAIN)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tvmpack.errors import BundleError, InputError
+from tvmpack.errors import COPY_AGAIN, BundleError, InputError
 from tvmpack.pack import loader_copy
 from tvmpack.pack.bom import bill_of_materials
 from tvmpack.pack.contents import DEFAULT_EPOCH, NOTICES, Contents, Member
@@ -130,7 +130,7 @@ def _version(text: str | None) -> Version:
         return (*parse_version(text or "0"), 0)[:2]
     except ValueError:
         message = f'the manifest is damaged: "{text}" is no version'
-        raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        raise BundleError(message, remedy=COPY_AGAIN) from None
 
 
 def _beyond_libc(contents: Contents) -> list[str]:

@@ -19,7 +19,7 @@ from tvmpack import worker
 from tvmpack.bench.bench_file import Recorded
 from tvmpack.bench.timing import DEFAULT_SIZE
 from tvmpack.bundle import Bundle
-from tvmpack.errors import BundleError, InputError, suggest
+from tvmpack.errors import COPY_AGAIN, BundleError, InputError, suggest
 from tvmpack.job import Job
 from tvmpack.loader.samples import usual_sizes
 from tvmpack.plan_file import Kernel, Plan, Source, read_plan
@@ -45,7 +45,7 @@ def page_text(
     """`report` is what `inspect` gives. With the bundle's job, CPU kernels are shown as C too."""
     plan = read_plan(bundle)
     if list(plan.entries) != list(report["entries"]):
-        raise BundleError(f"{bundle.path} is damaged", remedy="Copy or build it again.")
+        raise BundleError(f"{bundle.path} is damaged", remedy=COPY_AGAIN)
     _check_dimensions(report, sizes)
     if profiles and not set(profiles) & set(plan.entries):
         remedy = 'Record it with "tvmpack bench BUNDLE --profile --json".'

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tvmpack.arrays import numpy_type
 from tvmpack.bundle import Bundle
 from tvmpack.dtypes import DTYPES, itemsize
-from tvmpack.errors import ArgumentError, BundleError, NoRunnerError
+from tvmpack.errors import COPY_AGAIN, ArgumentError, BundleError, NoRunnerError
 from tvmpack.job import Job
 from tvmpack.loader.api import BAD_ARGUMENT
 from tvmpack.loader.dlpack import DLDataType
@@ -203,4 +203,4 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         message = f"cannot read {path}: {error.strerror}"
-        raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        raise BundleError(message, remedy=COPY_AGAIN) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tvmpack.bundle import Bundle
-from tvmpack.errors import BundleError
+from tvmpack.errors import COPY_AGAIN, BundleError
 from tvmpack.job import Job
 from tvmpack.verify.estimate import HALF_LIMITS, UNITS_IN_LAST_PLACE
 
@@ -49,4 +49,4 @@ def rounding_of(job: Job, entry: str) -> Rounding:
         )
     except (LookupError, TypeError):
         message = f'the manifest of {job.out} has a damaged "precision"'
-        raise BundleError(message, remedy="Copy or build the bundle again.") from None
+        raise BundleError(message, remedy=COPY_AGAIN) from None

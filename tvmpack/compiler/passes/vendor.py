@@ -12,7 +12,6 @@ from tvmpack.compiler.ir.expr import Buffer
 from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
 from tvmpack.compiler.passes.fold import is_tabulable, stored
 from tvmpack.compiler.schedules.gpu.products import as_matrix
-from tvmpack.dims import Dim
 from tvmpack.program import VendorCall
 
 _CUBLAS_TYPES = ("float32", "float64", "float16", "bfloat16")
@@ -87,7 +86,7 @@ def _with_cudnn(stage: Stage, producers: dict[Buffer, Stage]) -> list[Step] | No
         return None
     groups, (_, c, r, s) = source.shape[1] // each, filters.indices
     geometry = [
-        _step(index, along)
+        dims.step(index, along)
         for index, both in zip(image.indices[2:], ((y, r), (x, s)), strict=True)
         for along in both
     ]
@@ -116,12 +115,6 @@ def _with_cudnn(stage: Stage, producers: dict[Buffer, Stage]) -> list[Step] | No
     stage.expr = ir.replace(stage.expr, {reductions[0]: load})
     reads = [source, ir.constant_buffer(weights.name, values)]
     return [Foreign(call, reads, [sums], stage.origins), stage]
-
-
-def _step(index: Dim, along: Dim) -> int:
-    axis = dims.single_atom(along)
-    step = dims.stride(index, axis) if axis else 1
-    return step if isinstance(step, int) and step > 0 else 1
 
 
 def _unpadded(source: Buffer, producer: Stage | None) -> tuple[Buffer, list[int]]:

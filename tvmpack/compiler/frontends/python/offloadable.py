@@ -222,8 +222,8 @@ def _convolution(
     strides, dilations, shape = [], [], [source.shape[0], weights.shape[0]]
     for axis in range(2, rank):
         at, point, tap = image.indices[axis], index[axis], filters.indices[axis]
-        span = (weights.shape[axis] - 1) * (dilation := _step(at, tap)) + 1
-        stride = _step(at, point)
+        span = (weights.shape[axis] - 1) * (dilation := dims.step(at, tap)) + 1
+        stride = dims.step(at, point)
         if at != point * stride + tap * dilation:
             return None
         strides.append(stride)
@@ -233,9 +233,3 @@ def _convolution(
         return None
     given = {"strides": tuple(strides), "dilations": tuple(dilations)}
     return f"conv{rank - 2}d", [source, weights], given
-
-
-def _step(index: Dim, along: Dim) -> int:
-    axis = dims.single_atom(along)
-    step = dims.stride(index, axis) if axis else 1
-    return step if isinstance(step, int) and step > 0 else 1

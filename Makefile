@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench models peers gpu reliability cross-tools
+.PHONY: demo test lint bench models peers gpu reliability cross-tools test-tools zig-libraries
 
 demo: $(VENV)/.installed
 	$(BIN)/tvmpack build configs/demo.yaml
@@ -10,9 +10,15 @@ demo: $(VENV)/.installed
 	$(BIN)/tvmpack bench configs/dist/demo/native --seconds 0.3
 
 # The tests start Python a thousand times, perhaps where it may not keep its own bytecode.
-test: $(VENV)/.with-torch $(BIN)/actionlint cross-tools
+test: test-tools
 	$(BIN)/python -m compileall -q tvmpack
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+
+test-tools: $(VENV)/.with-torch $(BIN)/actionlint cross-tools
+
+# The tests would make these themselves, but the installs leave a core idle.
+zig-libraries: $(VENV)/.with-zig
+	$(BIN)/python tests/warm_zig.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -50,13 +56,17 @@ gpu: $(VENV)/.with-torch
 	$(BIN)/python benchmarks/opencl.py
 	$(BIN)/python benchmarks/export.py cuda cuda-graph opencl
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.with-zig: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -e '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_ARGS) $$(grep -o 'ziglang==[0-9.a-z]*' pyproject.toml)
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.with-zig
+	$(BIN)/pip install --quiet $(PIP_ARGS) -e '.[dev]'
 	touch $@
 
 $(VENV)/.with-torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(PIP_ARGS) torch==2.13.0
 	touch $@
 
 # Debian does not package it.

@@ -146,6 +146,11 @@ class Expr:
         return (*self.args, *nested)
 
     @cached_property
+    def below(self) -> tuple[Expr, ...]:
+        """All of `walk` but itself. Passes search the same expression many times."""
+        return _below(self, frozenset())
+
+    @cached_property
     def offset(self) -> Dim:
         """Where a load or an `at` reads, in elements. Valid once layouts are chosen."""
         offset: Dim = self.indices[0] if len(self.indices) == 1 else self.data.offset(self.indices)
@@ -346,17 +351,21 @@ def lookup(value: Expr, extent: Dim, *, from_end: bool = True) -> Dim:
 
 def walk(root: Expr, *, stop: frozenset[str] = frozenset()) -> Iterator[Expr]:
     """Each node once, children first. Nodes whose op is in `stop` are not entered."""
-    seen: set[Expr] = set()
+    return iter((*(_below(root, stop) if stop else root.below), root))
 
-    def visit(expr: Expr) -> Iterator[Expr]:
-        if expr not in seen:
-            seen.add(expr)
-            if expr.op not in stop:
-                for child in expr.children:
-                    yield from visit(child)
-            yield expr
 
-    return visit(root)
+def _below(root: Expr, stop: frozenset[str]) -> tuple[Expr, ...]:
+    found: dict[Expr, None] = {}
+    _collect(root, stop, found)
+    return tuple(found)
+
+
+def _collect(expr: Expr, stop: frozenset[str], found: dict[Expr, None]) -> None:
+    if expr.op not in stop:
+        for child in expr.children:
+            if child not in found:
+                _collect(child, stop, found)
+                found[child] = None
 
 
 def find(root: Expr, op: str) -> list[Expr]:
@@ -386,9 +395,12 @@ class Rewriter:
     ) -> None:
         self._values, self._edit, self._rebind = values or {}, edit, rebind or {}
         self._done: dict[Expr, Expr] = {}
+        self._dims: dict[Dim, Dim] = {}
 
     def dim(self, d: Dim) -> Dim:
-        return dims.map_atoms(d, self._atom)
+        if d not in self._dims:
+            self._dims[d] = dims.map_atoms(d, self._atom)
+        return self._dims[d]
 
     def _atom(self, atom: Atom) -> Dim:
         if atom in self._values:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,7 +31,9 @@ from tvmpack.cache import machine, packages
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.record import Record
 from tvmpack.cache.shared import Cache
+from tvmpack.pack.contents import BOM
 from tvmpack.recipe import load_jobs
+from tvmpack.runners.program import write_program
 from tvmpack.toolchain.driver import Driver
 
 
@@ -277,6 +280,15 @@ def test_a_repeated_command_takes_the_shortcut_until_anything_changes(checkout):
     assert answers(checkout) == (SCALE, SHIFT)
 
 
+def test_the_bill_of_materials_has_the_offloads_sources(built, tmp_path):
+    assert cli("pack", built / "dist/cpu", "-o", tmp_path / "p.tar").returncode == 0
+    with tarfile.open(tmp_path / "p.tar") as tar:
+        [name] = [name for name in tar.getnames() if name.endswith(BOM)]
+        components = {c["name"]: c for c in json.load(tar.extractfile(name))["components"]}
+    digest = machine.digest_of((built / "vendor/acme.c").read_bytes())
+    assert components["acme.c"]["hashes"] == [{"alg": "SHA-256", "content": digest}]
+
+
 def test_writing_to_a_bundle_leaves_the_cache_whole(built, tmp_path):
     assert look_up(built, tmp_path) == "from the cache"
     for path in (tmp_path / "cpu").iterdir():
@@ -301,6 +313,19 @@ def test_the_users_files_in_a_bundle_outlive_it(built, tmp_path):
     with pytest.raises(tvmpack.InputError, match="log is not from"), bundle.replacing(out) as new:
         (new / "log").write_text("ours")
     assert (out / "log").read_text() == "still open"
+
+
+def test_a_program_with_the_old_library_linked_in_does_not_outlive_it(tmp_path):
+    def rebuild(weight):
+        write_tiny(tmp_path, weight=weight)
+        return tvmpack.build(tmp_path / "recipe.yaml", settings="library=static")["cpu"]
+
+    program, mine = (write_program(rebuild(1), None, tmp_path / "dist/cpu" / n) for n in "ab")
+    mine.write_text("the user's now")
+    (tmp_path / "dist/cpu/demo.h").unlink()
+    assert rebuild(1) and program.exists()
+    assert rebuild(2) and not program.exists() and mine.exists()
+    assert not list(tmp_path.glob("dist/cpu/.*"))
 
 
 def test_a_full_disk_or_a_kill_leaves_the_old_bundle_and_then_no_litter(built, tmp_path):

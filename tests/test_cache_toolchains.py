@@ -94,6 +94,18 @@ def test_files_that_flags_lead_to_are_inputs(tmp_path, compiler):
     assert project.differences() == ["the file current/board.h"]
 
 
+def test_precompiled_headers_are_inputs(tmp_path):
+    project = Project(tmp_path, f"cc: {require_program('gcc')},")
+    project.build()
+    assert "the file current/board.h.gch" in project.notices("current/board.h.gch")
+    flags = ["-std=c11", "-O2", "-fwrapv", "-fPIC", "-fvisibility=hidden", "-DMORE"]
+    subprocess.run(["gcc", *flags, "forced.h"], cwd=tmp_path, check=True)
+    assert project.differences() == ["the file forced.h.gch"]
+    (tmp_path / "forced.h").write_text("#error the precompiled one is used\n")
+    project.build()
+    assert project.notices("forced.h.gch") == ["the file forced.h.gch"]
+
+
 def test_a_wrapper_stands_for_what_it_runs_and_reads(tmp_path, monkeypatch):
     project = Project(tmp_path, "cc: bin/cc,")
     script(tmp_path / "bin/cc", 'exec "$(dirname "$0")/inner" $WRAPPED_FLAGS "$@"')

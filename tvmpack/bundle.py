@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import filecmp
+import hashlib
 import json
 import os
 import shutil
@@ -20,6 +21,8 @@ from tvmpack.triple import Triple
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# Ends the name of a hidden file beside a program that has the library linked in.
+LINKED = ".tvmpack-linked"
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
@@ -212,8 +215,9 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
         ours = {file.name for file in Bundle.open(old).files}
     except BundleError:
         ours = set()
+    outdated = set(_outdated_programs(old, new))
     for item in old.iterdir():
-        if item.name in ours:
+        if item.name in ours or item.name in outdated:
             continue
         if (new / item.name).exists():
             # Without a manifest, a file of that name is taken for ours.
@@ -226,6 +230,24 @@ def _keep_foreign_files(old: Path, new: Path) -> None:
             shutil.copytree(item, new / item.name, symlinks=True, copy_function=_carry)
         else:
             _carry(item, new / item.name)
+
+
+def linked_mark(program: Path, library: Path) -> bytes:
+    """Its first line tells the program that we wrote, and its second the library inside it."""
+    digests = (hashlib.sha256(path.read_bytes()).hexdigest() for path in (program, library))
+    return "".join(f"{digest}\n" for digest in digests).encode()
+
+
+def _outdated_programs(old: Path, new: Path) -> Iterator[str]:
+    """Those that would go on running the old library, and their marks."""
+    for mark in old.glob(f".*{LINKED}"):
+        program = old / mark.name[1:].removesuffix(LINKED)
+        with suppress(OSError, BundleError):
+            now = linked_mark(program, new / Bundle.open(new).manifest["library"])
+            if (then := mark.read_bytes()) != now:
+                yield mark.name
+                if then.split()[:1] == now.split()[:1]:
+                    yield program.name
 
 
 def _carry(source: str | Path, destination: str | Path) -> None:

@@ -10,12 +10,15 @@ from typing import Any
 from tvmpack.cache.files import file_digest
 from tvmpack.job import EntrySpec, HubSource, Job, OnnxSource, PythonSource
 from tvmpack.program import Program
+from tvmpack.toolchain.binaries import is_archive
 
 
 def describe(job: Job, program: Program) -> dict[str, Any]:
     """For the manifest. It holds no path, so that every checkout gives the same."""
     models = {entry.name: entry.model_digest for entry in program.entries}
+    inside = list(_vendor_files(job, program))
     return {
+        **({"vendor_files": inside} if inside else {}),
         "target": _target(job),
         "entries": {
             spec.name: {
@@ -27,6 +30,14 @@ def describe(job: Job, program: Program) -> dict[str, Any]:
             for spec in job.entries
         },
     }
+
+
+def _vendor_files(job: Job, program: Program) -> Iterator[dict[str, str]]:
+    """The offloads' sources and archives, which become part of the library."""
+    for offload in (own for own in job.offloads if own.name in program.offloads):
+        archives = [own.path for own in offload.libraries if own.path and is_archive(own.path)]
+        for path in [*(source.path for source in offload.sources), *archives]:
+            yield {"offload": offload.name, "name": path.name, "sha256": file_digest(path)}
 
 
 def changes(job: Job, manifest: Mapping[str, Any]) -> Iterator[str]:

@@ -14,7 +14,8 @@ from tvmpack.cache.reads import Reads, is_inside, tidy
 from tvmpack.make import depfile
 
 _INCLUDE_FLAGS = ("-I", "-iquote", "-isystem", "-idirafter")
-_TEXT_BYTES = 1 << 16
+_INCLUDE = re.compile(r'#\s*include\s*["<]([^">\n]+)')
+_TEXT_BYTES, _LEADING_FILES = 1 << 16, 8
 
 
 class CommandReads:
@@ -62,7 +63,8 @@ class CommandReads:
         if self._compiles:
             searched = [line for line in lines if os.path.isdir(os.path.join(self._folder, line))]
             missing = re.findall(r'(?m)^[^ ].* "(.+)"$', printed)
-            self._add_headers([*_values(words, _INCLUDE_FLAGS), *searched, *missing])
+            forced = _values(words, ("-include",))
+            self._add_headers([*_values(words, _INCLUDE_FLAGS), *searched, *missing], forced)
         else:
             self._add_libraries(words, printed)
 
@@ -74,7 +76,7 @@ class CommandReads:
                 else:
                     yield part
 
-    def _add_headers(self, searched: Iterable[str]) -> None:
+    def _add_headers(self, searched: Iterable[str], forced: set[str]) -> None:
         try:
             listed = depfile.prerequisites(os.fsdecode(self._listing.read_bytes()))
         except OSError:  # if it failed, so does the build
@@ -93,6 +95,13 @@ class CommandReads:
                 names.update(re.findall(r'__has_include\w*\s*\(\s*["<]([^">\n]+)', text))
                 for name in re.findall(r'(?:include\s*|__has_include\s*\(\s*)"([^"\n]+)', text):
                     self._add(self._absolute(os.path.join(os.path.dirname(header), name)))
+        # GCC takes a precompiled header in place of its source, and then lists neither.
+        # No code may come before one, so only the source and the headers that it starts with count.
+        first = headers[:_LEADING_FILES]
+        wanted = forced.union(*(_INCLUDE.findall(_text(file)) for file in first))
+        for folder in {self._folder, *folders, *map(os.path.dirname, first)}:
+            for name in wanted:
+                self._add_precompiled(self._absolute(os.path.join(folder, f"{name}.gch")))
         # What the assembler includes is in no listing.
         texts += [_text(header, None) for header in headers if is_inside(header, self._work)]
         if any(re.search(r"\.inc(bin|lude)\b", text) for text in texts):
@@ -103,6 +112,14 @@ class CommandReads:
         for folder in folders:
             for name in names:
                 self._add(self._absolute(f"{folder}/{name}"))
+
+    def _add_precompiled(self, path: str) -> None:
+        """It may be a folder of them."""
+        self._add(path)
+        if path in self._reads.paths and os.path.isdir(path):
+            self._reads.listings.add(path)
+            for name in os.listdir(path):
+                self._add(f"{path}/{name}")
 
     def _add_libraries(self, words: Sequence[str], printed: str) -> None:
         for line in printed.splitlines():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
@@ -26,6 +28,7 @@ def bill_of_materials(contents: Contents, folder: str = "") -> Member:
     runtime["licenses"] = [{"license": {"id": licence.IDENTIFIER}}]
     needed = list(_needed_of_device(report["needs"]))
     models = list(_models(report, manifest.get("built_from")))
+    inside = list(_vendor_files(manifest.get("built_from")))
     vendors = [files[path.name] for path in contents.bundle.vendor_libraries]
 
     subject = _component("application", "package", contents.name, contents.version)
@@ -47,10 +50,10 @@ def bill_of_materials(contents: Contents, folder: str = "") -> Member:
         metadata["timestamp"] = time.strftime("%Y-%m-%dT%H:%M:%SZ")
     body = {
         "metadata": metadata,
-        "components": [*files.values(), runtime, *models, *needed],
+        "components": [*files.values(), runtime, *models, *inside, *needed],
         "dependencies": [
             _depends(subject, list(files.values())),
-            _depends(files[manifest["library"]], [runtime, *models, *vendors, *needed]),
+            _depends(files[manifest["library"]], [runtime, *models, *inside, *vendors, *needed]),
             _depends(files[manifest["params"]], models),
         ],
     }
@@ -103,6 +106,17 @@ def _models(report: dict[str, Any], built_from: Any) -> Iterator[Component]:
         yield _component("machine-learning-model", "function", function) | {
             "properties": properties
         }
+
+
+def _vendor_files(built_from: Any) -> Iterator[Component]:
+    with suppress(LookupError, TypeError):  # older bundles do not say
+        for number, file in enumerate(built_from["vendor_files"]):
+            if re.fullmatch("[0-9a-f]{64}", file["sha256"]):
+                yield _component("file", f"offload{number}", str(file["name"])) | {
+                    "description": "Compiled or linked into the library.",
+                    "hashes": _hashes(file["sha256"]),
+                    "properties": _properties(offload=str(file["offload"])),
+                }
 
 
 def _needed_of_device(needs: dict[str, Any]) -> Iterator[Component]:

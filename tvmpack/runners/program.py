@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tvmpack import whole_file
-from tvmpack.bundle import Bundle
+from tvmpack.bundle import LINKED, Bundle, linked_mark
 from tvmpack.emit import RUNTIME_FOLDER, c_text
 from tvmpack.errors import BundleError, InputError, ToolchainError
 from tvmpack.job import CpuTarget, Job, Toolchain
@@ -27,13 +27,18 @@ FUNCTIONS = (
 def write_program(bundle: Bundle, job: Job | None, path: Path | None) -> Path:
     """For use by hand. Without a path, or with a folder, it is named after the library."""
     with tempfile.TemporaryDirectory(prefix="tvmpack-") as work:
-        built = build_program(bundle, driver_for(bundle, job, Path(work)))
+        driver = driver_for(bundle, job, Path(work))
+        built = build_program(bundle, driver)
         path = path or bundle.path
         path = path / built.name if path.is_dir() else path
         if path.resolve() in [file.resolve() for file in bundle.files]:
             raise InputError(f"{path} is a part of the bundle", remedy="Choose another with -o.")
         with whole_file.writing(path, 0o777) as file:
             file.write(built.read_bytes())
+        is_linked = bundle.is_static or _has_static_libc(bundle, driver)
+        if is_linked and path.resolve().parent == bundle.path.resolve():
+            with whole_file.writing(path.with_name(f".{path.name}{LINKED}")) as file:
+                file.write(linked_mark(path, bundle.whole_library()))
     return path
 
 
@@ -65,9 +70,7 @@ def build_program(bundle: Bundle, driver: Driver, for_trials: bool = False) -> P
     functions = FUNCTIONS if can_watch else FUNCTIONS[:-1]
     symbols = [f"{manifest['name']}_{function}" for function in functions]
     inputs: list[str | Path] = [RUNTIME_FOLDER / "program" / "main.c"]
-    # A static program needs no musl loader, which few machines have, but it cannot use dlopen.
-    is_musl = triple.abi == "musl"
-    static_libc = is_musl and not libc_root(driver) and _needs_only_libc(bundle)
+    is_musl, static_libc = triple.abi == "musl", _has_static_libc(bundle, driver)
     if bundle.is_static:
         inputs += [_table_of_functions(symbols, work), _as_archive(library, work)]
     elif static_libc:
@@ -90,12 +93,17 @@ def build_program(bundle: Bundle, driver: Driver, for_trials: bool = False) -> P
         libraries.append("-dynamic")
     try:
         problem = "the program that runs its bundle did not build"
-        driver.run(problem, [*flags, *inputs, *libraries, "-o", program], compiler)
+        driver.link(problem, [*flags, *inputs, *libraries, "-o", program], compiler)
     except ToolchainError as error:
         if bundle.is_static and not driver.is_customised:
             error.remedy = "If your own toolchain built the bundle, name its recipe with --recipe."
         raise
     return program
+
+
+def _has_static_libc(bundle: Bundle, driver: Driver) -> bool:
+    """A static program needs no musl loader, which few machines have, but it cannot use dlopen."""
+    return driver.triple.abi == "musl" and not libc_root(driver) and _needs_only_libc(bundle)
 
 
 def _needs_only_libc(bundle: Bundle) -> bool:

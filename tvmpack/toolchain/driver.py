@@ -115,14 +115,14 @@ class Driver:
         line = self.run("its compiler gives no version", ["--version"]).partition("\n")[0]
         return line.strip()
 
-    def link(self, problem: str, arguments: Arguments) -> None:
-        if self.is_bundled and self.succeeds([*arguments, bundled.WITHOUT_HELPERS]):
+    def link(self, problem: str, arguments: Arguments, program: Sequence[str] = ()) -> None:
+        if self.is_bundled and self.succeeds([*arguments, bundled.WITHOUT_HELPERS], program):
             return
-        self.run(problem, arguments)
+        self.run(problem, arguments, program)
 
-    def succeeds(self, arguments: Arguments) -> bool:
+    def succeeds(self, arguments: Arguments, program: Sequence[str] = ()) -> bool:
         try:
-            self.run("", arguments)
+            self.run("", arguments, program)
         except ToolchainError:
             return False
         return True

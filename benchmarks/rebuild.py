@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import models
@@ -21,7 +22,7 @@ from tvmpack.cache import LAYOUT
 from tvmpack.cache.files import file_digest
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from servers import dask_cluster, s3_server
+from servers import dask_cluster, s3_server, seaweed_server
 
 ROUNDS = 3
 _FOUR_TARGETS = {
@@ -76,23 +77,30 @@ def rebuilds(folder: Path) -> None:
     rows = {"an empty cache": colds}
     rows["nothing changed"] = [_seconds(work, cache, "up to date") for _ in rounds]
 
-    with s3_server("builds") as (_, s3):
-        for name, url in (("a folder", folder / "shared"), ("moto's S3", "s3://builds")):
+    remotes = {
+        "a folder": (folder / "shared", nullcontext((None, None))),
+        "moto's S3": ("s3://builds", s3_server("builds")),
+    }
+    if shutil.which("weed"):
+        remotes["SeaweedFS's S3"] = "s3://builds", seaweed_server("builds", folder / "weed")
+    for name, (url, server) in remotes.items():
+        times = rows[f"a fresh checkout and cache, with a remote one in {name}"] = []
+        with server as (_, s3):
             _seconds(work, cache, "up to date", "--remote-cache", url, env=s3)
-            times = rows[f"a fresh checkout and cache, with a remote one in {name}"] = []
             for _ in rounds:
                 fresh, step = _checkout(folder / "fresh"), "from the remote cache"
                 times.append(_seconds(fresh, fresh / "cache", step, "--remote-cache", url, env=s3))
                 shutil.rmtree(fresh)
 
-    added = "functions.small={{python: 'small.py:small', args: {{n: {}}}}}"
-    rows["one small function added"] = [
-        _seconds(work, cache, "compiling 1 kernels", "--set", added.format(100 + n)) for n in rounds
-    ]
-    rows["new weights"] = []
+    rows["new weights"], rows["one small function added"] = [], []
     for _ in rounds:
         _retrain(work / "model.onnx")
-        rows["new weights"].append(_seconds(work, cache, "linking"))
+        rows["new weights"].append(_seconds(work, cache, "importing classify"))
+    recipe = yaml.safe_load((work / "recipe.yaml").read_text())
+    for n in rounds:
+        recipe["functions"]["small"] = {"python": "small.py:small", "args": {"n": 100 + n}}
+        (work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        rows["one small function added"].append(_seconds(work, cache, "compiling 1 kernels"))
     print_heading("ResNet-50 with", "seconds", "share of the cold build")
     for name, times in rows.items():
         seconds = statistics.median(times)

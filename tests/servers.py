@@ -1,12 +1,13 @@
 """An S3 server and a Dask cluster on loopback, for the tests and the benchmarks."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 SECONDS_TO_START = 240
 
@@ -25,9 +26,9 @@ def wait_until(condition):
 
 
 @contextmanager
-def running(module, *arguments, cwd=None, env=None):
+def running(module, *arguments, cwd=None, env=None, start=(sys.executable, "-m")):
     process = subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)],
+        [*start, module, *map(str, arguments)],
         cwd=cwd,
         env={**os.environ, **(env or {})},
         stdout=subprocess.DEVNULL,
@@ -66,9 +67,37 @@ def s3_server(bucket):
     port = free_port()
     with running("moto.server", "-H", "127.0.0.1", "-p", port, env=s3_environment(port)) as server:
         wait_until(lambda: _is_listening(port))
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{bucket}", method="PUT")
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+        assert _put(port, bucket)
         yield server, s3_environment(port)
+
+
+@contextmanager
+def seaweed_server(bucket, folder):
+    """As `s3_server`, but SeaweedFS, which is as fast as a real store."""
+    folder.mkdir()
+    ports = {part: free_port() for part in ("master", "volume", "filer", "s3")}
+    options = [f"-{part}.port={port}" for part, port in ports.items()]
+    options += [f"-{part}.port.grpc={free_port()}" for part in ports]
+    options += [f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")]
+    options += ["-ip=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0", "-dir=."]
+    options += ["-master.volumeSizeLimitMB=1000", "-volume.max=20", "-s3.config=users.json"]
+    user = {"name": "testing", "actions": ["Admin", "Read", "List", "Write"]}
+    keys = {"credentials": [{"accessKey": "testing", "secretKey": "testing"}]}
+    users = [user | keys, {"name": "anonymous", "actions": ["Admin"]}]
+    (folder / "users.json").write_text(json.dumps({"identities": users}))
+    port = ports["s3"]
+    with running("weed", "server", *options, cwd=folder, start=()) as server:
+        wait_until(lambda: _put(port, bucket))
+        wait_until(lambda: _put(port, f"{bucket}/ready", b"0" * 4096))
+        yield server, s3_environment(port)
+
+
+def _put(port, path, content=None):
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", content, method="PUT")
+    with suppress(OSError):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+        return True
+    return False
 
 
 @contextmanager

@@ -9,8 +9,11 @@ from servers import s3_server
 
 import tvmpack
 from tvmpack.builder import build_all
+from tvmpack.cache import direct
 from tvmpack.cache.shared import Cache
 from tvmpack.recipe import load_jobs
+
+PROFILE = "PYTHONPROFILEIMPORTTIME"
 
 
 @pytest.fixture
@@ -37,9 +40,13 @@ def test_s3_serves_a_fresh_checkout_and_may_go_down(fresh_machine):
         first = fresh_machine("first")
         explanation = explained(first, *option, env=env)
         assert explanation["result"] == "built" and "warning" not in explanation["stderr"]
-        second = fresh_machine("second")
-        assert explained(second, *option, env=env)["result"] == "from the remote cache"
-        assert contents(second / "dist") == contents(first / "dist")
+        # A setting of fsspec's own means that only fsspec can read it.
+        for own in ({"FSSPEC_S3_DEFAULT_CACHE_TYPE": "none"}, {}):
+            second = fresh_machine(f"second{len(own)}")
+            explanation = explained(second, *option, env=env | own | {PROFILE: "1"})
+            assert explanation["result"] == "from the remote cache"
+            assert (" s3fs.core\n" in explanation["stderr"]) == bool(own)
+            assert contents(second / "dist") == contents(first / "dist")
         write_model(second, 8)
         assert explained(second, *option, env=env)["kernels"] == {"cached": 1, "compiled": 0}
         assert tvmpack.load(second / "dist/cpu")["scale"](np.ones(4, "float32"))[0] == 7
@@ -48,6 +55,18 @@ def test_s3_serves_a_fresh_checkout_and_may_go_down(fresh_machine):
         explanation = explained(second, *option, "--out", "other", env=env)
     assert explanation["result"] == "from the cache"
     assert explanation["stderr"].count("warning: cannot read the remote cache s3://builds") == 1
+
+
+def test_a_large_file_comes_from_s3_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(direct, "_PART_BYTES", 1000)
+    with s3_server("builds") as (_, env):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        bucket, _ = direct.reader("s3://builds")
+        for size in (0, 1000, 2501):
+            bucket._store.put("blob", content := np.random.default_rng(size).bytes(size))
+            bucket.get_file("blob", str(tmp_path / "copy"))
+            assert (tmp_path / "copy").read_bytes() == content
 
 
 def test_a_folder_is_filled_from_local_hits_and_is_repaired(fresh_machine, tmp_path):

@@ -62,6 +62,7 @@ class Builder:
     ) -> tuple[dict[str, Built], dict[str, TvmpackError]]:
         """Each target's result or failure. One failure does not stop the others."""
         results, failures = {}, {}
+        self._cache.prepare()
         with ThreadPoolExecutor(max(len(jobs), 1) if self._cluster else self._cores) as pool:
             futures = {
                 job.target_name: pool.submit(self.build, job, partial(progress, job.target_name))

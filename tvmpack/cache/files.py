@@ -6,13 +6,14 @@ import hashlib
 import os
 from contextlib import suppress
 
+from tvmpack import messages
 from tvmpack.cache import machine
 from tvmpack.cache.machine import Signature, digest_of
 from tvmpack.cache.reads import Reads
 from tvmpack.cache.store import Store
 
 ABSENT, FOLDER = "absent", "folder"
-_LARGE = 1 << 18
+_LARGE, _PART = 1 << 18, 8 << 20
 
 
 class Files:
@@ -97,8 +98,12 @@ def _item(found: Signature) -> str:
 
 
 def file_digest(path: str | os.PathLike[str]) -> str:
+    """In large parts, since each must wait its turn if another thread is running Python."""
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+        if os.fstat(file.fileno()).st_size < _PART:
+            return digest_of(file.read())
+        [part] = messages.new_buffers([_PART])
+        while count := file.readinto(part):
+            digest.update(part[:count])
     return digest.hexdigest()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tvmpack import bundle
 from tvmpack.cache import machine
@@ -142,9 +142,10 @@ class Lookup:
     def _install(self, record: Record, source: Blobs) -> bool:
         """False if a part is missing or damaged, and then the old bundle stays."""
         try:
-            with bundle.replacing(self._job.out) as staged, ThreadPoolExecutor(1) as background:
-                for file in record.made:
-                    _fetch(file, source, staged / file.name)
+            with bundle.replacing(self._job.out) as staged, ThreadPoolExecutor(4) as background:
+                # A cluster's connection serves one at a time.
+                each: Any = background.map if source is self._cache.remote else map
+                list(each(lambda file: _fetch(file, source, staged / file.name), record.made))
                 check = background.submit(_check, record, staged).result
                 if source is not self._cache.store:
                     self._keep(record, staged, check)

@@ -7,12 +7,14 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tvmpack.cache import LAYOUT
+from tvmpack.cache import LAYOUT, direct
 from tvmpack.cache.store import sealed, unsealed
 
+_Result = TypeVar("_Result")
 # The client's own limits would keep a build waiting for many minutes.
 _S3_LIMITS = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 2}}
 
@@ -28,27 +30,25 @@ class Remote:
 
     def connect(self) -> None:
         """Ahead of its first use, since fsspec and its back ends are slow to import."""
-        with self._trying("read"):
-            pass
+        self._read(lambda system, root: None, None)
 
     def items(self, folder: str) -> list[bytes]:
-        with self._trying("read") as (system, root):
-            if system:
-                names = [os.path.basename(p) for p in system.ls(f"{root}/{folder}", detail=False)]
-                return [*self.get([f"{folder}/{n}" for n in names if n[:1] not in "."]).values()]
-        return []
+        paths: list[str] = self._read(lambda fs, root: fs.ls(f"{root}/{folder}", detail=False), [])
+        names = [name for name in map(os.path.basename, paths) if name[:1] not in "."]
+        return [*self.get([f"{folder}/{name}" for name in names]).values()]
 
     def get(self, names: Sequence[str]) -> dict[str, bytes]:
-        found = {}
-        with self._trying("read") as (system, root):
-            paths = [f"{root}/{name}" for name in names]
-            items = system.cat_ranges(paths, None, None) if system and names else []
+        def read(system: Any, root: str) -> dict[str, bytes]:
+            found = {}
+            items = system.cat_ranges([f"{root}/{name}" for name in names], None, None)
             for name, item in zip(names, items, strict=False):
                 if isinstance(item, Exception) and not isinstance(item, FileNotFoundError):
                     raise item
                 if isinstance(item, bytes) and (content := unsealed(name, item)) is not None:
                     found[name] = content
-        return found
+            return found
+
+        return self._read(read, {}) if names else {}
 
     def put(self, items: Mapping[str, bytes]) -> None:
         with self._trying("write") as (system, root):
@@ -61,23 +61,39 @@ class Remote:
                         system.pipe_file(partial, content)
 
     def has(self, name: str) -> bool:
-        with self._trying("read") as (system, root):
-            return bool(system and system.exists(f"{root}/{name}"))
-        return False
+        return self._read(lambda system, root: bool(system.exists(f"{root}/{name}")), False)
 
     def download(self, digest: str, destination: Path) -> bool:
         """False if the blob cannot be had. Its caller checks the copy."""
-        with self._trying("read") as (system, root):
-            if system:
-                system.get_file(f"{root}/blobs/{digest}", str(destination))
-                return True
-        return False
+
+        def read(system: Any, root: str) -> bool:
+            system.get_file(f"{root}/blobs/{digest}", str(destination))
+            return True
+
+        return self._read(read, False)
 
     def upload(self, digest: str, source: Path) -> None:
         with self._trying("write") as (system, root):
             if system:
                 with _whole(system, f"{root}/blobs/{digest}") as partial:
                     system.put_file(str(source), partial)
+
+    def _read(self, read: Callable[[Any, str], _Result], missing: _Result) -> _Result:
+        try:
+            if quick := self._direct:
+                return read(quick[0], os.path.join(quick[1], LAYOUT))
+        except FileNotFoundError:
+            return missing
+        except Exception:  # fsspec may know better, and else says what is wrong
+            self._direct = None
+        with self._trying("read") as (system, root):
+            if system:
+                return read(system, root)
+        return missing
+
+    @cached_property
+    def _direct(self) -> tuple[Any, str] | None:
+        return direct.reader(self._url)
 
     @contextmanager
     def _trying(self, action: str) -> Iterator[tuple[Any, str]]:

@@ -6,12 +6,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 
 from tvmpack.cache import IMPORTED, machine, upkeep
 from tvmpack.cache.files import Files
 from tvmpack.cache.packages import Packages, tvm_variables
+from tvmpack.cache.reads import tidy
 from tvmpack.cache.remote import Remote
 from tvmpack.cache.store import Store
 
@@ -33,10 +36,27 @@ class Cache:
         self.remote = Remote(remote, self.warn) if enabled and remote else None
         self.files = Files(self.store)
         self.packages = Packages(self.files)
-        self.tools = self.packages.tools()
         self._limit = upkeep.size_limit()
+        self._hashing: threading.Thread | None = None
         self.warnings: list[str] = []
         self._print, self._lock = warn, threading.Lock()
+
+    @cached_property
+    def tools(self) -> dict[str, str]:
+        return self.packages.tools()
+
+    def hash_meanwhile(self, paths: Iterable[Path]) -> None:
+        """Models, while this thread goes on with its imports."""
+        names = dict.fromkeys(tidy(str(path)) for path in paths if os.path.isfile(path))
+        self._hashing = threading.Thread(target=lambda: [*map(self.files.digest, names)])
+        self._hashing.daemon = True
+        self._hashing.start()
+
+    def prepare(self) -> None:
+        """Before the jobs' threads, which would each do the same."""
+        assert self.tools
+        if self._hashing:
+            self._hashing.join()
 
     def warn(self, text: str) -> None:
         with self._lock:
@@ -47,6 +67,7 @@ class Cache:
     @property
     def runs_its_code(self) -> bool:
         """Whether tvmpack's files are those that this process runs, as the keys say they are."""
+        self.prepare()
         code = self.packages.evidence["tvmpack"]
         return all(machine.is_older(machine.signature(file), IMPORTED) for file in code)
 

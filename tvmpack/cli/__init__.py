@@ -9,6 +9,7 @@ from tvmpack.cache import shortcut
 def main() -> None:
     if sys.argv[1:2] != ["build"] or not shortcut.replay():
         gc.set_threshold(20_000)  # imports make many objects, and little garbage
+        sys.setswitchinterval(0.001)  # a thread that hashes or copies needs Python only briefly
         if sys.argv[1:2] == ["build"] and shortcut.expects_to_compile():
             from tvmpack.forking import start_early
 

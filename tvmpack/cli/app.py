@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -59,6 +59,8 @@ for _command in app.registered_commands:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"tvmpack {metadata.version('tvmpack')}")
         raise typer.Exit
 
@@ -101,8 +103,12 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names from a model need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Typer would first build the parsers of all the others.
+    chosen = copy.copy(app)
+    if named := [command for command in app.registered_commands if [command.name] == sys.argv[1:2]]:
+        chosen.registered_commands = named
     try:
-        sys.exit(app(prog_name="tvmpack", standalone_mode=False))
+        sys.exit(chosen(prog_name="tvmpack", standalone_mode=False))
     except BrokenPipeError:
         os._exit(141)
     except TvmpackError as error:

@@ -55,7 +55,6 @@ def build(
     debug: Debug = False,
 ) -> None:
     """Compile the recipe into one bundle for each target."""
-    from tvmpack.builder import build_all
     from tvmpack.cache.shared import Cache
     from tvmpack.cache.watch import watching
     from tvmpack.recipe import load_jobs
@@ -68,6 +67,10 @@ def build(
     failures: dict[str, TvmpackError] = {}
     with watching() as recipe_reads:
         resolved = load_jobs(recipe, only or (), out, settings=settings or (), failures=failures)
+    sources = (entry.source for job in resolved for entry in job.entries)
+    cache.hash_meanwhile(source.path for source in sources if hasattr(source, "path"))
+    from tvmpack.builder import build_all
+
     with output.progress() as report:
         if dump:
             from tvmpack.dumping import dump_all

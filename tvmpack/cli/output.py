@@ -10,15 +10,16 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from itertools import zip_longest
 from typing import Any, TextIO
-
-from rich.console import Console
-from rich.table import Table
 
 from tvmpack.errors import TvmpackError
 
 # Controls, the marks that turn the direction of text, line separators, and halves of characters.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+_UNLIMITED = 1000  # columns, where there is no terminal
 
 
 def printable(text: str) -> str:
@@ -76,14 +77,25 @@ def recorded() -> AbstractContextManager[io.StringIO]:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """A heading that starts with ">" aligns its column to the right."""
+    lines = [[heading.lstrip(">") for heading in headings]]
+    lines += [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
+    is_simple = all(c.isascii() and c.isprintable() and c == c.rstrip() for v in lines for c in v)
+    if is_simple and not sys.stdout.isatty() and sum(widths) + 2 * len(widths) < _UNLIMITED:
+        # Rich would print the same, and takes as long to import as a cached model to copy.
+        for line in lines:
+            cells = zip_longest(line, headings, widths, fillvalue="")
+            print(*(f"{c:{'>' if '>' in h else '<'}{w}}" for c, h, w in cells), sep="  ")
+        return
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(
-            heading.lstrip(">"), justify="right" if ">" in heading else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(one_line(str(cell)) for cell in row))
-    width = None if sys.stdout.isatty() else 1000
+    for heading, text in zip(headings, lines[0], strict=True):
+        table.add_column(text, justify="right" if ">" in heading else "left", overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*line)
+    width = None if sys.stdout.isatty() else _UNLIMITED
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
@@ -103,6 +115,7 @@ def progress() -> Iterator[Callable[[str, str], None]]:
     if not sys.stderr.isatty():
         yield lambda target, step: note(f"{target}: {step}")
         return
+    from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
     columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))

@@ -32,6 +32,7 @@ class History:
 
     best: str = ""  # the settings that it had led to
     tried: set[str] = field(default_factory=set)
+    retried: set[str] = field(default_factory=set)
     gains: dict[str, float] = field(default_factory=dict)  # of each "name=option" alone
 
 
@@ -71,7 +72,7 @@ class Search:
         }
         layers = {s: queue for s, queue in queues.items() if sites[s].kind == "layer"}
         wishes = []
-        for changes in _apart(layers, sites):
+        for changes in _apart(layers, sites, max(kernels, 1)):
             wishes.append(Wish({**now.layers, **changes}, now.kernels))
             kernels -= len(changes)
 
@@ -104,7 +105,7 @@ class Search:
             # A pack's results may be older than the record.
             if held is None or self._settings(signature) != site.settings:
                 continue
-            self.measured += len(arms.keys() - history.tried - {""})
+            self.measured += len(arms.keys() - history.tried - history.retried - {""})
             history.tried.update([*arms, settings_text(site.settings)])
             for arm in arms.values():
                 if len(changes := _changes(site, arm.settings)) == 1:
@@ -150,6 +151,12 @@ class Search:
         if judging.speedup(first, best.series) > 1 and judging.is_faster(second, best.series):
             gain *= judging.speedup(second, best.series)
         else:
+            history, text = self.histories[signature], settings_text(best.settings)
+            is_close = judging.speedup(held.series, best.series) > 1 + 2 * judging.LEAST_GAIN
+            if is_close and text not in history.retried:
+                # Noise may have cost it the win, so it gets one more chance.
+                history.retried.add(text)
+                history.tried.discard(text)
             best = held
         if "" in rivals and site.kind == "kernel":
             gain = judging.speedup(rivals[""].series, best.series)
@@ -224,14 +231,15 @@ def _changes(site: Site, settings: Settings) -> list[str]:
 
 
 def _apart(
-    queues: Mapping[str, list[Settings]], sites: Mapping[str, Site]
+    queues: Mapping[str, list[Settings]], sites: Mapping[str, Site], most: int
 ) -> Iterator[dict[str, Settings]]:
     """Changes for each trial, of layers that share no call, so that each one's time is its own."""
     left = {signature: list(queue) for signature, queue in queues.items()}
     for _ in range(_MOST_LAYER_TRIALS):
         changes: dict[str, Settings] = {}
         for signature, queue in left.items():
-            if queue and not any(sites[signature].overlaps(sites[other]) for other in changes):
-                changes[signature] = queue.pop(0)
+            is_apart = not any(sites[signature].overlaps(sites[other]) for other in changes)
+            if queue and most and is_apart:
+                changes[signature], most = queue.pop(0), most - 1
         if changes:
             yield changes

@@ -37,7 +37,7 @@ def print_results(
             print(output.printable(precision_report.summary(name, entry, used)))
         for entry, placed in target["placement"].items():
             lines = [f"  {label:<12}{text}" for label, text in placement.rows(placed, whole=False)]
-            print(output.printable("\n".join(["", f"Placement of {entry} for {name}", *lines])))
+            output.print_lines("", f"Placement of {entry} for {name}", *lines)
     for name, target in targets.items() if explain else ():
         print(output.printable("\n  ".join(_explained(name, target["explanation"]))))
 

@@ -103,8 +103,7 @@ def _write_page(
 
 def _print_report(report: dict[str, Any]) -> None:
     for heading, rows in _sections(report):
-        lines = [heading, *(f"  {label:<12}{text}" for label, text in rows)]
-        print(output.printable("\n".join(lines)), end="\n\n")
+        output.print_lines(heading, *(f"  {label:<12}{text}" for label, text in rows), "")
     output.print_table(["file", ">size"], _files(report))
 
 

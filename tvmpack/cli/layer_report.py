@@ -42,13 +42,14 @@ def print_reports(reports: Sequence[Report], tables: bool) -> None:
     """One run of each entry. Without `tables`, the conclusions alone, as messages."""
     for _, group in itertools.groupby(reports, lambda report: (report.target, report.entry)):
         report = most_telling(runs := list(group))
-        text = f"{report.target}: {report.entry}: " + "\n  ".join(_conclusion(report, runs))
+        lines = map(output.one_line, _conclusion(report, runs))
+        text = f"{report.target}: {report.entry}: " + "\n  ".join(lines)
         if not tables:
             output.note(text)
             continue
         shapes = output.shapes_text(report.inputs) or "no inputs"
         title = f"Layers of {report.entry} for {report.target}, on {shapes}"
-        print(output.printable(f"\n{title}, against {report.reference}"))
+        output.print_lines("", f"{title}, against {report.reference}")
         headings = [">layer", "nodes", "tensor", "shape", ">own error", ">total error", "result"]
         output.print_table(headings, map(_row, report.layers))
         print(output.printable(f"\n{text}"))

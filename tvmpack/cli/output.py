@@ -33,8 +33,14 @@ def one_line(text: str) -> str:
 
 
 def note(text: str) -> None:
+    """Its later lines are indented, so that none passes for a message of its own."""
+    text = re.sub(r"\n(?!  )", "\n  ", printable(text))
     # One write, so that the lines of targets that build at once do not mix.
-    print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)
+
+
+def print_lines(*lines: str) -> None:
+    print("\n".join(map(one_line, lines)))
 
 
 def print_json(result: Any) -> None:
@@ -44,8 +50,9 @@ def print_json(result: Any) -> None:
 def print_error(error: TvmpackError) -> None:
     # It may stand before or after the command, and errors outlive the parser's context.
     if "--debug" in sys.argv:
-        note(error.trace or "".join(traceback.format_exception(error)))
-    note(re.sub(r"\n(?!  )", "\n  ", f"error: {error}"))
+        trace = error.trace or "".join(traceback.format_exception(error))
+        print(printable(trace), file=sys.stderr)
+    note(f"error: {error}")
 
 
 def distinct(failures: dict[str, TvmpackError]) -> list[TvmpackError]:

@@ -42,6 +42,7 @@ peers: $(VENV)/.with-torch
 # Each script in reliability/ is a part: PARTS="soak faults" runs those, and OPTIONS go to each.
 PARTS ?= $(basename $(notdir $(shell grep -l __main__ reliability/*.py)))
 reliability: $(VENV)/.installed cross-tools
+	$(if $(filter fuzz_python,$(PARTS)),$(BIN)/pip install --quiet -e '.[fuzz]')
 	set -e; for part in $(PARTS); do echo "== $$part"; \
 	    PYTHONPATH=tests:tests/cuda $(BIN)/python reliability/$$part.py $(OPTIONS); done
 

@@ -1,12 +1,8 @@
 """A quick, seeded run of the fuzzing in reliability/: an input is read, or gets a message."""
 
 import random
-import sys
 
 import pytest
-from support import ROOT
-
-sys.path.append(str(ROOT / "reliability"))
 from parsers import PARSERS, bundle_files, faults
 
 from tvmpack import InputError

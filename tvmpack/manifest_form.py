@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tvmpack import limits
 from tvmpack.dims import MAX_DIM
 from tvmpack.dtypes import DTYPES
 
@@ -16,7 +17,6 @@ from tvmpack.dtypes import DTYPES
 # in "?" may be missing, as it is from older bundles.
 Form = type | Callable[[Any], object] | list[Any] | dict[Any, Any]
 
-_MOST_AXES = 64
 _MOST_RULE_DEPTH = 100
 
 
@@ -73,7 +73,7 @@ def _is_range(span: Any) -> bool:
 
 def _is_shape(shape: Any) -> bool:
     has_sizes = _fits(shape, [lambda size: isinstance(size, str) or _is_number(size)])
-    return has_sizes and len(shape) <= _MOST_AXES
+    return has_sizes and len(shape) <= limits.AXES
 
 
 def _rules_form(entry: dict[str, Any]) -> Form:

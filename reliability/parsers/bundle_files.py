@@ -13,12 +13,12 @@ from parsers.mutation import changed_json
 from tvmpack import integrity, provenance, shape_rules
 from tvmpack.bench import budgets
 from tvmpack.bundle import MANIFEST, Bundle
-from tvmpack.cli import tuning_report
 from tvmpack.cli.inspect_command import inspect
 from tvmpack.layers.record import read_record
 from tvmpack.loader import samples
 from tvmpack.pack import pack
 from tvmpack.recipe import load_jobs
+from tvmpack.tuning import report as tuning_report
 
 MODELS = {
     "dense": """(float[n,4] x, int64[2] i) => (float[2,4] y) {

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from tvmpack import limits
 from tvmpack.errors import InputError
 from tvmpack.job import HubSource, OnnxSource
+from tvmpack.model_files import onnx_outline
 
 _LFS_POINTER = b"version https://git-lfs"
 # Files that people mistake for ONNX: an offset, the bytes found there, and the explanation.
@@ -49,12 +53,19 @@ def download(source: HubSource, file: str, where: str) -> Path:
 
 def read(path: Path, where: str = "", *, weights: bool = True) -> onnx.ModelProto:
     try:
+        if path.stat().st_size > limits.ONNX_BYTES:
+            remedy = "Save the model with its weights as external data."
+            message = f"{path} is larger than the 2 GB that an ONNX file can have"
+            raise InputError(message, where=where, remedy=remedy)
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the model {path}: {error.strerror}", where=where) from None
     try:
         model = onnx.load_model_from_string(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            message = f"{path} nests its branches and loops more deeply than Protobuf can read"
+            raise InputError(message, where=where, remedy="Keep to 30 levels.") from None
         model = onnx.ModelProto()
     if not model.graph.output:
         known = [text for at, magic, text in _LOOKALIKES if content.startswith(magic, at)]
@@ -64,10 +75,13 @@ def read(path: Path, where: str = "", *, weights: bool = True) -> onnx.ModelProt
     if not model.opset_import:
         remedy = "The file may be cut short. Copy or export it again."
         raise InputError(f"{path} names no opset", where=where, remedy=remedy)
+    try:
+        onnx_outline.check(model)
+    except onnx_outline.Unfit as unfit:
+        raise InputError(f"{path} {unfit.args[0]}", where=where, remedy=unfit.args[1]) from None
     if weights:
         _external_files(model, path, where)
-        for tensor in _external_tensors(model):
-            _load_external(tensor, path, where)
+        _load_external(_external_tensors(model), path, where)
     return model
 
 
@@ -88,8 +102,11 @@ def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 
 def _external_files(model: onnx.ModelProto, path: Path, where: str) -> list[str]:
     entries = [entry for tensor in _external_tensors(model) for entry in tensor.external_data]
-    locations = sorted({entry.value for entry in entries if entry.key == "location"})
+    locations = sorted({entry.value for entry in entries if entry.key == "location"}, key=str)
     for location in locations:
+        if not isinstance(location, str) or "\0" in location:
+            message = f"{path} keeps its weights in {location!r}, which names no file"
+            raise InputError(message, where=where, remedy="Export it again.")
         if Path(location).is_absolute() or ".." in Path(location).parts:
             message = f'{path} keeps its weights in "{location}", outside its folder'
             raise InputError(message, where=where, remedy="Save the weights beside the model.")
@@ -101,33 +118,60 @@ def _own_folders(path: Path) -> list[Path]:
     return [path.parent.resolve(), path.resolve().parent]
 
 
-def _load_external(tensor: onnx.TensorProto, path: Path, where: str) -> None:
+def _load_external(tensors: list[onnx.TensorProto], path: Path, where: str) -> None:
     # The onnx package refuses symbolic links, and the hub's cache consists of them.
-    info = {entry.key: entry.value for entry in tensor.external_data}
-    file = path.parent / info.get("location", "")
-    remedy = "Copy the model's external data along with it."
-    try:
-        if not any(map(file.resolve().is_relative_to, _own_folders(path))):
-            raise ValueError("it is a link that leads outside the model's folder")
-        offset = int(info.get("offset", 0))
-        length = int(info.get("length", file.stat().st_size - offset))
-        with file.open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                remedy = 'Run "git lfs pull" to get the weights.'
-                raise ValueError("it is a Git LFS pointer")
-            if length < 0 or offset + length > file.stat().st_size:
+    files: dict[str, tuple[Path, int]] = {}
+    parts = []
+    for tensor in tensors:
+        info = {entry.key: entry.value for entry in tensor.external_data}
+        location = info.get("location", "")
+        with _reading(tensor, path.parent / location, where):
+            if location not in files:
+                files[location] = _external_file(path, location)
+            size = files[location][1]
+            offset = int(info.get("offset", 0))
+            length = int(info.get("length", size - offset))
+            if min(offset, length) < 0 or offset + length > size:
                 raise ValueError("the file is cut short")
+        parts.append((path.parent / location, offset, length))
+    stored = sum(dict(files.values()).values())
+    if sum(length for _, _, length in parts) > limits.GROWTH * stored + limits.SPARE_BYTES:
+        message = f"{path} reads its external data more than {limits.GROWTH} times over"
+        raise InputError(message, where=where, remedy="Let its nodes share those weights by name.")
+    for tensor, (file, offset, length) in zip(tensors, parts, strict=True):
+        with _reading(tensor, file, where), file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+
+
+def _external_file(model: Path, location: str) -> tuple[Path, int]:
+    """Its real path and its size."""
+    file = Path(os.path.realpath(model.parent / location))
+    if not any(map(file.is_relative_to, _own_folders(model))):
+        raise ValueError("it is a link that leads outside the model's folder")
+    size = file.stat().st_size
+    if not file.is_file():
+        raise ValueError("it is not a regular file")
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError("it is a Git LFS pointer", 'Run "git lfs pull" to get the weights.')
+    return file, size
+
+
+@contextmanager
+def _reading(tensor: onnx.TensorProto, file: Path, where: str) -> Iterator[None]:
+    """A ValueError's arguments are the reason, and perhaps a remedy."""
+    try:
+        yield
     except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
+        reason, *remedy = [error.strerror] if isinstance(error, OSError) else error.args
         raise InputError(
             f'cannot read the weights "{tensor.name}" from {file}: {reason}',
             where=where,
-            remedy=remedy,
+            remedy=str(remedy[0]) if remedy else "Copy the model's external data along with it.",
         ) from None
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
 
 
 def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx
 import onnx.inliner
+
+from tvmpack.model_files.onnx_outline import FunctionKey, all_nodes
 
 
 def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -30,14 +32,6 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g.node)
-
-
 def _spell_out_defaults(model: onnx.ModelProto) -> None:
     """The inliner ignores the defaults of a function's attributes.
 
@@ -45,10 +39,10 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
     copy for each set of attributes that it is called with.
     """
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    copies: dict[tuple[tuple[str, str, str], frozenset[str]], onnx.FunctionProto] = {}
+    copies: dict[tuple[FunctionKey, frozenset[str]], onnx.FunctionProto] = {}
 
     def visit(nodes: Iterable[onnx.NodeProto]) -> None:
-        for call in _all_nodes(nodes):
+        for call in all_nodes(nodes):
             name = (call.domain, call.op_type, call.overload)
             if name not in functions:
                 continue
@@ -58,7 +52,7 @@ def _spell_out_defaults(model: onnx.ModelProto) -> None:
             if (name, present) not in copies:
                 own = copies[name, present] = copy.deepcopy(functions[name])
                 own.overload = str(len(copies))
-                for node in _all_nodes(own.node):
+                for node in all_nodes(own.node):
                     for attribute in list(node.attribute):
                         if attribute.ref_attr_name and attribute.ref_attr_name not in present:
                             node.attribute.remove(attribute)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvmpack import dims
+from tvmpack import dims, limits
 from tvmpack.dims import MAX_DIM, Shape, Symbol
 from tvmpack.errors import CompileError, InputError
 from tvmpack.model_files import torch_sizes
@@ -23,6 +23,11 @@ TENSOR_LISTS = (
     "data/constants/model_constants_config.json",
 )
 _SAVE_AGAIN = "Write it with torch.export.save, from PyTorch 2.9 or later."
+# zipfile raises RuntimeError for an encrypted member, and json one of its kind for deep nesting.
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, AttributeError,
+    RuntimeError,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,10 @@ def read(path: Path, where: str = "") -> Archive:
         names = file.namelist()
         if file.infolist()[0].header_offset:
             raise zipfile.BadZipFile  # its end is lost, and this is an archive inside it
+        room = limits.GROWTH * path.stat().st_size + limits.SPARE_BYTES
+        if sum(member.file_size for member in file.infolist()) > room:
+            message = f"{path} unpacks to more than {limits.GROWTH} times its size"
+            raise InputError(message, where=where, remedy=_SAVE_AGAIN)
         root = names[0].partition("/")[0] + "/"
         if not {root + name for name in (PROGRAM, *TENSOR_LISTS)}.issubset(names):
             raise InputError(f"{path} {_what_else(names)}", where=where, remedy=_SAVE_AGAIN)
@@ -80,7 +89,7 @@ def _explained(path: Path, where: str) -> Iterator[None]:
     except OSError as error:
         message = f"cannot read the model {path}: {error.strerror or error}"
         raise InputError(message, where=where) from None
-    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, AttributeError):
+    except _SIGNS_OF_DAMAGE:
         with path.open("rb") as file:
             is_pointer = file.read(64).startswith(b"version https://git-lfs")
         remedy = f"The file is cut short, damaged, or in another format. {_SAVE_AGAIN}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -11,6 +12,8 @@ from tvmpack import limits
 
 PLAIN = "!plain"  # the tag of a scalar that has neither quotes nor a tag
 MERGE = "tag:yaml.org,2002:merge"
+# A merge nests the text, but not the data.
+_MOST_NESTING = 3 * limits.RECIPE_DEPTH
 
 
 class TooLarge(yaml.MarkedYAMLError):
@@ -18,7 +21,7 @@ class TooLarge(yaml.MarkedYAMLError):
 
 
 class _Loader(yaml.SafeLoader):
-    _depth = _nodes = 0
+    _depth = 0
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """PyYAML would give the types of YAML 1.1."""
@@ -41,19 +44,35 @@ class _Loader(yaml.SafeLoader):
         reader.tokens.append(yaml.ScalarToken("?", True, start, reader.get_mark()))
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """It stops early, since PyYAML is slow, and recurses."""
-        self._nodes += not isinstance(parent, yaml.MappingNode) or index is not None
         self._depth += 1
-        # A merge nests the text, but not the data.
-        if self._nodes > limits.RECIPE_VALUES or self._depth > 3 * limits.RECIPE_DEPTH:
+        if self._depth > _MOST_NESTING:
             raise TooLarge(problem_mark=self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
 
+def _count_values(text: str) -> None:
+    """With libyaml, since PyYAML's own parser needs seconds to get as far as the limit."""
+    if len(text) <= limits.RECIPE_VALUES or not yaml.__with_libyaml__:
+        return
+    # For each open collection: 1 in a list, and a half in a mapping, where keys are no values.
+    weights, values = [1.0], 0.0
+    with suppress(yaml.reader.ReaderError, yaml.scanner.ScannerError, yaml.parser.ParserError):
+        for event in yaml.parse(text, yaml.CSafeLoader):
+            values += weights[-1] * isinstance(event, yaml.NodeEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                weights.append(0.5 if isinstance(event, yaml.MappingStartEvent) else 1)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                weights.pop()
+            if values > limits.RECIPE_VALUES or len(weights) > _MOST_NESTING:
+                mark: Any = event.start_mark
+                raise TooLarge(problem_mark=mark)
+
+
 def compose(text: str) -> yaml.Node | None:
     """Raises MarkedYAMLError."""
+    _count_values(text)
     try:
         loader = _Loader(text)
     except yaml.reader.ReaderError as error:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.room import excess
+from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, OnnxSource, PythonSource, TorchSource
 
 if TYPE_CHECKING:
@@ -14,6 +16,13 @@ if TYPE_CHECKING:
 
 def import_entry(spec: EntrySpec) -> Graph:
     graph = _imported(spec)
+    for buffer in (*graph.inputs, *(x for step in graph.steps for x in step.writes)):
+        if problem := excess(buffer.shape, buffer.dtype):
+            raise CompileError(
+                f'"{buffer.name}" in "{spec.name}" is {problem}',
+                where=spec.places.get("source", ""),
+                remedy="Check the sizes that the model and the recipe give.",
+            )
     graph.model.sources = {buffer: step.reads for step in graph.steps for buffer in step.writes}
     return graph
 

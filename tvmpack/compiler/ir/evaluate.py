@@ -21,6 +21,7 @@ from tvmpack.dtypes import is_float
 # A fold may do this much work, or store this many elements, beyond the constants that it reads.
 MAX_EXTRA_ELEMENTS = 1 << 20
 MAX_SYMBOLIC_ELEMENTS = 64
+MAX_PRODUCT_TERMS, MAX_FACTORS = 1024, 32
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -181,10 +182,20 @@ def _points(axes: Sequence[Axis], outer: dict[Atom, Dim]) -> list[dict[Atom, Dim
     return [{**outer, **dict(zip(axes, p, strict=True))} for p in itertools.product(*ranges)]
 
 
+def _product(a: Dim, b: Dim) -> Dim:
+    """A size that is squared again and again doubles in length each time."""
+    if len(dims.terms(a)) * len(dims.terms(b)) > MAX_PRODUCT_TERMS:
+        raise _Undecided
+    terms = dims.terms(a * b).items()
+    if any(len(factors) > MAX_FACTORS or abs(number) >> 128 for factors, number in terms):
+        raise _Undecided
+    return a * b
+
+
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": operator.mul,
+    "mul": _product,
     "neg": operator.neg,
     "min": dims.minimum,
     "max": dims.maximum,

@@ -15,6 +15,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.model_map import ModelMap
 from tvmpack.compiler.ir.nest import Nest, normalise
+from tvmpack.compiler.ir.room import FoldingRoom, excess
 from tvmpack.dims import MAX_DIM, Atom, Axis, Dim, Measured
 from tvmpack.program import Requirement
 
@@ -25,6 +26,11 @@ class InvalidModel(Exception):
 
 class Unsupported(Exception):
     """A valid use of an operator that tvmpack cannot compile."""
+
+
+def check_size(shape: Sequence[Dim]) -> None:
+    if problem := excess(shape):
+        raise Unsupported(problem)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,6 +233,7 @@ class Graph:
     variables: list[str] = field(default_factory=list)  # the names of those
     # What has been worked out, and holds for the steps that are being added.
     remembered: dict[Hashable, Any] = field(default_factory=dict)
+    room: FoldingRoom | None = None  # while a model's file is read
     _around: list[list[Step]] = field(default_factory=list)
 
     @property
@@ -346,15 +353,19 @@ class Graph:
 
     def compute(self, shape: Sequence[Dim], body: Callable[[list[Dim]], Expr]) -> Buffer:
         """Define a tensor by its elements. What is known at build time is computed at once."""
+        check_size(shape)
         for extent in shape:
             self.require(0, extent, f"its size {dims.render(extent)} must not be negative")
         axes = ir.new_axes(shape)
         expr = body([axis.dim for axis in axes])
         out = Buffer(self.origin.name, expr.dtype, tuple(shape))
         try:
-            out.data = evaluate.constant(expr, axes)
+            if not self.room or self.room.allows(out, expr):
+                out.data = evaluate.constant(expr, axes)
         except IndexError as error:
             raise InvalidModel(str(error)) from None
+        if self.room:
+            self.room.spend(out)
         if out.data is None:
             known, divisors = evaluate.symbolic(expr, axes)
             if known is not None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import onnx
 
-from tvmpack import bounds, dims
+from tvmpack import bounds, dims, limits
 from tvmpack.compiler.frontends.onnx.movement import first_axis_at, stacked
 from tvmpack.compiler.frontends.onnx.node import (
     AlreadyRefused,
@@ -128,9 +128,14 @@ def _unrolled(
     n: Node, count: int, states: Sequence[Buffer], body: Body, backwards: Collection[int]
 ) -> list[Buffer]:
     turns: list[Turn] = []
+    before = n.importer.converted
     while len(turns) < count and (not turns or turns[-1].goes_on != 0):
         turns.append(body(len(turns), list(turns[-1].states if turns else states)))
         if len(turns) > MAX_UNROLLED_STEPS or not isinstance(turns[-1].goes_on, int):
+            raise _CannotUnroll
+        # Loops within loops multiply.
+        each = (n.importer.converted - before) // len(turns)
+        if count <= MAX_UNROLLED_STEPS and each * count > limits.NODES:
             raise _CannotUnroll
     if not turns:
         raise _CannotUnroll

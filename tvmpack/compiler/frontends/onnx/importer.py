@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import onnx
 
+from tvmpack import limits
 from tvmpack.compiler.frontends.onnx import offloadable, schemas
 from tvmpack.compiler.frontends.onnx.node import (
     AlreadyRefused,
@@ -22,7 +23,8 @@ from tvmpack.compiler.frontends.onnx.node import (
 from tvmpack.compiler.frontends.onnx.operators import CONVERTERS
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported
+from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported, check_size
+from tvmpack.compiler.ir.room import FoldingRoom
 from tvmpack.dtypes import is_half
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
@@ -67,6 +69,7 @@ class _Importer:
         self.refusals: dict[str, list[str]] = {}
         # Whether the nodes are the parts of one operator, whose name they then share.
         self._expanding = False
+        self.converted = 0
 
     def run(self, dimensions: Dimensions | None) -> Graph:
         if self.opset not in OPSETS:
@@ -76,9 +79,9 @@ class _Importer:
                 remedy=f"Export or convert it to an opset from {OPSETS[0]} to {OPSETS[-1]}.",
             )
         dimensions = self._declare_inputs(dimensions)
-        main = self.model.graph
+        main, self.graph.room = self.model.graph, FoldingRoom()
         self._convert_all(main.node, main.initializer, [output.name for output in main.output])
-        self.graph.origin = Origin("", "")
+        self.graph.origin, self.graph.room = Origin("", ""), None
         for output in main.output:
             if isinstance(self.tensors.get(output.name), TensorList):
                 self._refuse("outputs that are not tensors", output.name, [])
@@ -163,6 +166,13 @@ class _Importer:
         outputs: Sequence[str],
     ) -> None:
         live, needed = _live_nodes(nodes, outputs)
+        self.converted += 0 if self._expanding else len(live)
+        if self.converted > limits.NODES:
+            raise CompileError(
+                f'the model of "{self.spec.name}" unrolls to more than {limits.NODES:,} nodes',
+                where=self.spec.places.get("source", ""),
+                remedy="Give its loops their trip counts as inputs.",
+            )
         for tensor in weights:
             if tensor.name in needed:
                 try:
@@ -203,7 +213,7 @@ class _Importer:
             try:
                 if not value.type.HasField("tensor_type"):
                     raise Unsupported("inputs that are not tensors")
-                shape = dimensions.shape(value.name)
+                check_size(shape := dimensions.shape(value.name))
                 buffer = Buffer(value.name, dtype_of(value.type.tensor_type.elem_type), shape)
             except Unsupported as reason:
                 self._refuse(str(reason), value.name, [value.name])

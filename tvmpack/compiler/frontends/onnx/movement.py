@@ -19,7 +19,7 @@ from tvmpack.compiler.frontends.onnx.node import (
 )
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Unsupported
+from tvmpack.compiler.ir.graph import Unsupported, check_size
 from tvmpack.dims import Dim
 from tvmpack.dtypes import arithmetic_type, is_float
 
@@ -78,6 +78,7 @@ def range_(n: Node) -> Buffer:
 def reshaped(n: Node, x: Buffer, new: Sequence[Dim]) -> Buffer:
     if tuple(new) == x.shape:
         return x
+    check_size(new)
     n.graph.unify(x.size, dims.product(new), "the element counts before and after")
     if x.size == 0 or 0 in new:
         return n.compute(new, lambda i: ir.const(0, x.dtype))
@@ -223,6 +224,7 @@ def split(n: Node) -> list[Buffer]:
     axis = axis_in(n.attr("axis", 0), len(x.shape))
     lengths = n.sizes(1, "split") if n.optional(1) else n.attr("split")
     if lengths is None:
+        expect(count == n.output_count, f"it has {n.output_count} outputs, not {count}")
         each = dims.ceildiv(x.shape[axis], count)
         lengths = [each] * (count - 1) + [x.shape[axis] - each * (count - 1)]
     lengths = [n.graph.within(length, "length", x.shape[axis]) for length in lengths]

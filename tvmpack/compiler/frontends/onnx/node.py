@@ -65,6 +65,7 @@ class AlreadyRefused(Exception):
 class Importer(Protocol):
     graph: Graph
     opset: int
+    converted: int  # how many nodes, counting a body's each time that it is entered
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back all that is added or refused from now on."""

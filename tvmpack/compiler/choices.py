@@ -13,8 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from tvmpack.compiler.ir.graph import Stage
 from tvmpack.compiler.ir.kernel import anonymise
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.compiler.kernel_cache import key_of
 
 _Option = TypeVar("_Option")

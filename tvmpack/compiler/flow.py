@@ -8,17 +8,8 @@ from dataclasses import replace
 from tvmpack import bounds
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import (
-    Choice,
-    Control,
-    Define,
-    Graph,
-    Loop,
-    Origin,
-    Read,
-    Stage,
-    Step,
-)
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Choice, Control, Define, Loop, Origin, Read, Stage, Step
 from tvmpack.dims import Dim, Measured
 from tvmpack.program import (
     Assign,

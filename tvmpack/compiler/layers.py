@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Control, Foreign, Graph, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Control, Foreign, Step
 from tvmpack.compiler.offload.code import RegionCall
 from tvmpack.program import Layer, Tensor
 

@@ -21,10 +21,11 @@ from tvmpack.compiler.ir.algorithms import Routine
 from tvmpack.compiler.ir.bfloat import BFLOAT, multiplies_bfloats
 from tvmpack.compiler.ir.contraction import any_product
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.kernel import KernelBody, anonymise
 from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.ir.procedure import Procedure, ProcedureCall
+from tvmpack.compiler.ir.steps import Foreign, Stage, Step
 from tvmpack.compiler.ir.text import kernel_text
 from tvmpack.compiler.layers import find_layers
 from tvmpack.compiler.offload.code import RegionCall

@@ -14,7 +14,8 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir import parallel
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Foreign, Graph
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign
 from tvmpack.dims import Dim
 from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tvmpack import bounds, dims
 from tvmpack.compiler.ir.evaluate import MAX_SYMBOLIC_ELEMENTS
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Choice, Graph, InvalidModel, Loop, Unsupported
+from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported
+from tvmpack.compiler.ir.steps import Choice, Loop
 from tvmpack.dims import MAX_DIM, Dim, Measured
 from tvmpack.program import Requirement
 

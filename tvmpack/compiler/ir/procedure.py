@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Foreign
+from tvmpack.compiler.ir.steps import Foreign
 from tvmpack.dims import Axis, Symbol
 
 

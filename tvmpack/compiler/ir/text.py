@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Choice, Control, Define, Graph, Loop, Read, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Choice, Control, Define, Loop, Read, Stage, Step
 from tvmpack.dims import Atom, Axis, Dim, Extreme, Measured, Quotient
 
 _INFIX = {

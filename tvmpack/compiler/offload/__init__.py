@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Operator, Origin, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign, Operator, Origin, Step
 from tvmpack.compiler.offload import code, regions
 from tvmpack.compiler.offload.match import Match, Matcher, Model, is_kind
 from tvmpack.compiler.offload.plugin import LoadedPlugin

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Operator, Step
+from tvmpack.compiler.ir.steps import Operator, Step
 from tvmpack.compiler.offload import names
 
 # Where Relax and ONNX have the same operator, these must hold for both.

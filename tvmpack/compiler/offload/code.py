@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from tvmpack import dims, offload, placeholders
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign
 from tvmpack.compiler.offload.match import Match
 from tvmpack.compiler.passes.memory import plan_memory
 from tvmpack.dims import Dim, Poly

@@ -15,7 +15,8 @@ from typing import Any
 
 from tvmpack import dims, placeholders
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Graph, Operator
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Operator
 from tvmpack.compiler.offload import names
 from tvmpack.dims import Dim, Poly
 from tvmpack.job import Offload, Rule, ShapePattern

@@ -14,7 +14,7 @@ from typing import Any
 
 from tvmpack import offload
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Operator
+from tvmpack.compiler.ir.steps import Operator
 from tvmpack.compiler.offload.code import Frame, Written
 from tvmpack.dims import Poly
 from tvmpack.dtypes import DTYPES, itemsize

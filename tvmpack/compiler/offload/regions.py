@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Hashable, Mapping, Sequence
 
-from tvmpack.compiler.ir.graph import Step
+from tvmpack.compiler.ir.steps import Step
 
 
 def merged(steps: Sequence[Step], owners: Mapping[Step, Hashable]) -> list[list[Step]]:

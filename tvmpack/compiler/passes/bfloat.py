@@ -20,7 +20,8 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.bfloat import BFLOAT, IN_BLOCKS, IN_PAIRS, narrowed, products_of
 from tvmpack.compiler.ir.contraction import Contraction, is_move
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.compiler.passes.pack import in_panels
 from tvmpack.compiler.passes.retype import Retyper, is_load, load, redirected
 from tvmpack.compiler.schedules.cpu.machine import Machine

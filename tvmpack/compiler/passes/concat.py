@@ -8,8 +8,9 @@ from typing import NamedTuple
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.nest import Nest, split_axis
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.dims import Axis, Dim
 
 # Narrower parts would share cache lines, and leave no room for vectors.

@@ -13,7 +13,8 @@ from tvmpack.compiler.ir import crossed, evaluate, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.compiler.passes.pack import in_panels
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Dim

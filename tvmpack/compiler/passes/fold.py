@@ -12,7 +12,8 @@ from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import factors
 from tvmpack.compiler.ir.expr import Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.dims import Axis
 from tvmpack.dtypes import is_float
 

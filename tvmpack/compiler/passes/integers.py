@@ -22,7 +22,8 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import factors, is_move
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.compiler.passes.grid import MAX_STEPS, on_grid
 from tvmpack.compiler.passes.requantise import BYTES, centred, quantiser
 

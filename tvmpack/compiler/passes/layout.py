@@ -9,7 +9,8 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import factors, is_move
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign, Stage, Step
 
 # With fewer channels, as in an image, reading them from separate planes costs nothing.
 MIN_CHANNELS_TO_REORDER = 8

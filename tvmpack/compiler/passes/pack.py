@@ -14,8 +14,9 @@ from tvmpack.compiler.ir import evaluate, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.compiler.passes.fold import is_tabulable, stored
 from tvmpack.dims import Axis
 

@@ -17,7 +17,8 @@ from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import PAIRS, Contraction
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.compiler.passes.pack import in_panels
 from tvmpack.dims import Interval
 

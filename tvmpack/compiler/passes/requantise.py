@@ -10,7 +10,8 @@ from tvmpack import dims
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.compiler.passes.fold import stored
 from tvmpack.compiler.passes.fuse import fuse_producers
 

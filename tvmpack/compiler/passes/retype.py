@@ -7,7 +7,8 @@ from collections.abc import Callable
 from tvmpack.arrays import converted
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Origin, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Origin, Stage
 from tvmpack.dims import Axis, Dim
 from tvmpack.dtypes import is_half
 

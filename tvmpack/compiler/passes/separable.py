@@ -9,7 +9,8 @@ from tvmpack import dims
 from tvmpack.compiler import choices
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.dtypes import itemsize
 
 

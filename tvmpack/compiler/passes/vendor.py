@@ -9,7 +9,8 @@ from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import any_product, factors, is_move
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign, Stage, Step
 from tvmpack.compiler.passes.fold import is_tabulable, stored
 from tvmpack.compiler.schedules.gpu.products import as_matrix
 from tvmpack.program import VendorCall

@@ -5,7 +5,8 @@ from __future__ import annotations
 from tvmpack import bounds
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Foreign, Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign, Stage
 
 
 def flatten_and_drop_copies(graph: Graph) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.bfloat import products_of
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.compiler.passes.retype import Retyper, is_load, redirected
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dtypes import is_half

@@ -25,7 +25,8 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.control import ENDLESS, Body, DifferentRanks, Turn, choose, repeat
 from tvmpack.compiler.ir.evaluate import MAX_SYMBOLIC_ELEMENTS
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import InvalidModel, Loop, Unsupported
+from tvmpack.compiler.ir.graph import InvalidModel, Unsupported
+from tvmpack.compiler.ir.steps import Loop
 from tvmpack.dims import Dim
 
 MAX_UNROLLED_STEPS = 512

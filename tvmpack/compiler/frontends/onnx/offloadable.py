@@ -12,7 +12,8 @@ from tvmpack.compiler.frontends.onnx import schemas
 from tvmpack.compiler.frontends.onnx.node import TensorList
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Graph, Operator, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Operator, Stage, Step
 from tvmpack.compiler.offload import attributes, names
 from tvmpack.dims import Dim
 

@@ -14,7 +14,8 @@ from tvmpack.compiler.frontends.python.procedures import procedure_calls
 from tvmpack.compiler.frontends.python.user_code import RelaxFunction, TirFunction, user_function
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.expr import Buffer, constant_buffer
-from tvmpack.compiler.ir.graph import Foreign, Graph, InvalidModel, Origin, Unsupported
+from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported
+from tvmpack.compiler.ir.steps import Foreign, Origin
 from tvmpack.dims import Dim, Shape
 from tvmpack.dtypes import DTYPES
 from tvmpack.emit.c_text import distinct

@@ -11,7 +11,8 @@ from tvmpack import dims
 from tvmpack.arrays import converted
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Operator, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Operator, Stage, Step
 from tvmpack.compiler.offload.attributes import described
 from tvmpack.dims import Dim
 from tvmpack.emit.c_text import distinct

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from tvmpack import dims
 from tvmpack.compiler.frontends.signature import Dimensions
-from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin
+from tvmpack.compiler.ir.graph import Graph, InvalidModel
+from tvmpack.compiler.ir.steps import Origin
 from tvmpack.dims import MAX_DIM, Atom, Dim, Shape, Symbol
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec

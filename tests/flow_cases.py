@@ -236,6 +236,13 @@ CASES = {
         one=1,
         four=[4],
     ),
+    "zero_in_a_shape": case(
+        """g (float[n,2,2] x, int64[1] rows) => (float y) {
+            shape = Concat<axis=0>(rows, four)  y = Reshape(x, shape)
+        }""",
+        *({"x": normal(3, 2, 2), "rows": [rows]} for rows in (3, 0)),
+        four=[4],
+    ),
 }
 
 

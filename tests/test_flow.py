@@ -37,6 +37,14 @@ OTHERS = {
                 r = Compress(row, mask) }>(x) }"""),
         "dims": {"Scan_0.size": "0..4"},
     },
+    "open_shape": {
+        "model": support.model(
+            "g (float[n,m] x, int64[2] to) => (float[?,?] y) { y = Reshape(x, to) }"
+        ),
+        "dims": {"Reshape_0.shape": "0..9", "Reshape_0.shape2": "0..9"},
+    },
+    "left_open": support.model("""g (float[n] x) => (float[?] y, int64[?] counts, float mean) {
+        y, firsts, groups, counts = Unique(x)  mean = ReduceMean<keepdims=0>(x) }"""),
     "order": support.model(
         """g (double[n] x, uint64[n] z) => (double[n] y, int64[n] a, uint64[n] w, int64[n] b) {
             k = Shape(x)  y, a = TopK(x, k)  w, b = TopK<largest=0>(z, k) }"""
@@ -74,6 +82,18 @@ def test_nan_is_largest_and_equal_values_keep_their_order(library):
     ranks = [3, 0, 6, 3, 4, 5, 6, 3, 1] * 7
     assert down.tolist() == sorted(range(63), key=lambda i: -ranks[i])
     assert up.tolist() == np.argsort(z, kind="stable").tolist()
+
+
+def test_a_zero_from_the_data_never_gives_another_shape(library):
+    assert library["open_shape"](normal(0, 3), np.int64([0, 5])).shape == (0, 5)
+    with pytest.raises(tvmpack.ArgumentError, match="cannot copy the size of axis 0"):
+        library["open_shape"](normal(3, 0), np.int64([0, 0]))
+
+
+def test_what_onnx_leaves_open_is_as_in_numpy(library):
+    x = np.float32([1, np.nan, 2, np.nan, 1])
+    np.testing.assert_equal(library["left_open"](x)[:2], np.unique(x, return_counts=True))
+    assert np.isnan(library["left_open"](x[:0])[2])
 
 
 def test_a_loop_may_take_no_turn(library):

@@ -108,16 +108,29 @@ def _matching_groups(old: Sequence[Dim], new: Sequence[Dim]) -> list[tuple[slice
 @converts("Reshape")
 def reshape(n: Node) -> Buffer:
     x, new = n[0], n.sizes(1, "shape")
+    copied: dict[int, Dim] = {}  # what each size from the data gains by being 0
     if not n.attr("allowzero", 0):
         expect(0 not in new[len(x.shape) :], "a 0 in the shape has no axis to copy")
         new = [x.shape[axis] if size == 0 else size for axis, size in enumerate(new)]
+        if n[1].known is None:
+            pairs = enumerate(zip(new, x.shape, strict=False))
+            copied = {
+                axis: old * dims.indicator(size, 0)
+                for axis, (size, old) in pairs
+                if bounds.measured([size]) and size != old
+            }
     expect(new.count(-1) <= 1, "the shape has more than one -1")
     unbounded = [axis for axis, size in enumerate(new) if bounds.missing_limits(size)]
     if len(unbounded) == 1 and -1 not in new:
         # The other sizes leave it only one value.
+        is_decided = dims.at_most(1, dims.product(put(new, unbounded, [1])))
+        new[unbounded[0]] += copied.pop(unbounded[0], 0) if is_decided else 0
         n.graph.unify(x.size, dims.product(new), "the element counts before and after")
-        if dims.at_most(1, dims.product(put(new, unbounded, [1]))):
+        if is_decided:
             new[unbounded[0]] = -1
+    for axis, gain in copied.items():
+        problem = f"a 0 from the data cannot copy the size of axis {axis}; give the size itself"
+        n.graph.require(gain, 0, problem)
     if -1 in new:
         new[new.index(-1)] = x.size // dims.product(size for size in new if size != -1)
     return reshaped(n, x, new)

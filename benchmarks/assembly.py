@@ -43,7 +43,9 @@ LAYERS = {
         (1,),
     ),
 }
-_MULTIPLY_ADD = r"(fmla\sv\d+\.4s|v(mla|fma)\.f32\sq|vfm(acc|add)\.v)"
+_MULTIPLY_ADD = (
+    r"(fmla\sv\d+\.4s|v(mla|fma)\.f32\sq|vfm(acc|add)\.v|vfmadd\d+ps\s.*zmm|vdpbf16ps|bfdot|bfmmla)"
+)
 _SUBTRACT = r"\b(fsub|vsub\.f32|vfsub)"
 _STORE = r"(st[rpu1]|vst|vs\d|vse\d|f?s[dw]\s)"
 
@@ -67,7 +69,10 @@ class Loop:
         return [line for line in self.lines if re.match(_STORE, line) or re.search(stack, line)]
 
 
-def kernel_bodies(folder: Path, inputs: str, nodes: str, weights: tuple[int, ...]) -> list[Any]:
+def kernel_bodies(
+    folder: Path, inputs: str, nodes: str, weights: tuple[int, ...], *settings: Any
+) -> list[Any]:
+    """`settings` are the last arguments of `optimise`."""
     text = f'<ir_version: 10, opset_import: ["": 17]> g ({inputs}) => (float y) {{ {nodes} }}'
     model = onnx.parser.parse_model(text)
     model.graph.output[0].type.tensor_type.ClearField("shape")
@@ -75,7 +80,7 @@ def kernel_bodies(folder: Path, inputs: str, nodes: str, weights: tuple[int, ...
     model.graph.initializer.append(onnx.numpy_helper.from_array(values, "w"))
     onnx.save(model, folder / "layer.onnx")
     graph = import_entry(EntrySpec("layer", "layer", OnnxSource(folder / "layer.onnx")))
-    optimise(graph, 3)
+    optimise(graph, 3, *settings)
     return [anonymise(stage.nest)[0] for stage in graph.stages]
 
 

@@ -6,6 +6,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import bfloat_loops
 import flow
 import footprint
 import inner_loops
@@ -18,6 +19,7 @@ BENCHMARKS = {
     "bmm": speed.batch_matmul,
     "levels": speed.cpu_levels,
     "loops": inner_loops.share_of_peak,
+    "bf16": bfloat_loops.gain,
     "flow": flow.algorithms,
     "offload": offload.call_cost,
     "start": footprint.start_up,

@@ -16,6 +16,7 @@ from tvmpack.compiler.frontends import import_entry
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.dtypes import is_half
 from tvmpack.job import EntrySpec, OnnxSource
+from tvmpack.plan_file import read_plan
 
 SOURCE = support.ROOT / "tests" / "data" / "half_functions.py"
 both_types = pytest.mark.parametrize("dtype", HALVES)
@@ -140,3 +141,9 @@ def test_they_fuse_as_float32_does_and_are_only_stored(tmp_path, name, dtype):
             product = ours.nest.contraction
             types = [part.dtype for part in (product.left, product.right, product.reduction)]
             assert types == [dtype, dtype, "float32"]
+
+
+@both_types
+def test_weights_stay_narrow(bundle, dtype):
+    weights = [t for t in read_plan(bundle).entries[f"gelu_{dtype}"].tensors if t.home == "weight"]
+    assert {tensor.dtype for tensor in weights} == {dtype}

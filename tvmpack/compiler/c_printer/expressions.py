@@ -209,11 +209,8 @@ class Expressions:
         values = [self.value(arg) for arg in args]
         if name == "reinterpret" and values[0].lanes == lanes:
             return ops.reinterpret(values[0], dtype)
-        if name == "reinterpret" and (itemsize(values[0].dtype), dtype) == (1, "int32"):
+        if name == "reinterpret" and itemsize(values[0].dtype) < 4 and dtype == "int32":
             return ops.words(values[0])
-        if name == "reinterpret" and len(values[0].pieces) == len(ops.spans(lanes)) == 1:
-            types = type_name(dtype, lanes), type_name(values[0].dtype, values[0].lanes)
-            return Value(dtype, lanes, [call("BITS", *types, *values[0].pieces)])
         if name.startswith(bfloat_instructions.PREFIX):
             macro = name.removeprefix("tvmpack_")
             return ops.map(dtype, lambda n, *xs: call(f"{macro}x{n}", *xs), *values)

@@ -228,6 +228,17 @@ class Vectors:
 
     def words(self, value: Value) -> Value:
         """Each four bytes as an int32."""
+        if itemsize(value.dtype) == 2:
+            parts = zip(value.pieces, map(len, self.spans(value.lanes)), strict=True)
+            halves = [
+                Value(
+                    "int32",
+                    n // 2,
+                    [call("BITS", type_name("int32", n // 2), type_name(value.dtype, n), x)],
+                )
+                for x, n in parts
+            ]
+            return halves[0] if len(halves) == 1 else self.shuffled(halves, range(value.lanes // 2))
         if any(len(span) != 4 for span in self.spans(value.lanes)):
             value = Vectors(self.body, 4).joined(value.dtype, self.elements(value))
         source = type_name(value.dtype, 4)

@@ -61,7 +61,7 @@ def in_words(product: Contraction) -> InWords:
         return ir.substitute(side, {inner: 2 * word.dim + half})
 
     left, right = product.left, at(product.right)
-    if left.op == "at":
+    if left.dtype != BFLOAT:  # attention's probabilities
         table = left.args[0]
         table = ir.node("table", BFLOAT, (narrowed(table.args[0]),), axes=table.axes)
         left = ir.node("at", BFLOAT, (table,), indices=(2 * word.dim,))

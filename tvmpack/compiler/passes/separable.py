@@ -8,6 +8,7 @@ from __future__ import annotations
 from tvmpack import dims
 from tvmpack.compiler import choices
 from tvmpack.compiler.ir import expr as ir
+from tvmpack.compiler.ir.bfloat import BFLOAT, POINTS
 from tvmpack.compiler.ir.contraction import Contraction
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.steps import Stage
@@ -19,7 +20,7 @@ def fuse_separable(graph: Graph, cache_bytes: int) -> None:
     producers = {stage.out: stage for stage in graph.stages}
     for stage in graph.stages:
         product = stage.nest.contraction
-        if not product or product.packing != "panels" or product.left.op != "load":
+        if not product or product.packing not in ("panels", *POINTS) or product.left.op != "load":
             continue
         window = producers.get(between := product.left.data)
         if not window or readers[between] != [stage] or between in graph.outputs:
@@ -42,7 +43,7 @@ def _suits(window: Stage, stage: Stage, product: Contraction) -> bool:
     return (
         window.nest.slides_window
         and loads == [product.left]
-        and product.left.dtype == product.reduction.dtype
+        and product.left.dtype in (product.reduction.dtype, BFLOAT)
         and not product.batch
         and [axis.extent for axis in product.depth] == [window.loops[-1].extent]
         and product.left.offset == ir.position([*product.rows, *product.depth])

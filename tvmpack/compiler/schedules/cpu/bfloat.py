@@ -16,7 +16,9 @@ from tvmpack.compiler.schedules.cpu.scope import Scope
 def dot_for_bfloats(machine: Machine, packing: str) -> Dot:
     if packing == IN_BLOCKS:
         return Blocks(machine)
-    return Pairs(machine) if machine.bfloat_lanes else WidenedPairs(machine)
+    if not machine.bfloat_lanes:
+        return WidenedPairs(machine)
+    return PairsByLane(machine) if machine.multiplies_by_lane else Pairs(machine)
 
 
 class _Bfloats(Dot):
@@ -27,8 +29,29 @@ class _Bfloats(Dot):
 class Pairs(_Bfloats):
     """x86's vdpbf16ps, or Arm's bfdot."""
 
+    def tallest(self, vectors: int) -> int:
+        # A low and wide tile would take more of the weights a cycle than the cache delivers well.
+        return super().tallest(vectors) if vectors <= 4 else min(super().tallest(vectors), 3)
+
     def add(self, total: Value, left: Value, column: Value) -> Value:
         return instructions.dot(total, left, _bits(column))
+
+
+class PairsByLane(Pairs):
+    """On Arm one load serves a row for four steps, and a broadcast would occupy a multiplier."""
+
+    def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
+        whole = count - count % 4
+        for first in range(0, whole, 4):
+            lefts = [scope.code.let(words(scope, row, first * at.left_step, 4)) for row in at.rows]
+            for lane in range(4):
+                for v, vector in enumerate(at.right):
+                    column = _bits(
+                        scope.code.load(vector, (first + lane) * at.right_step, at.lanes)
+                    )
+                    for left, cells in zip(lefts, sums, strict=True):
+                        cells[v].set(instructions.dot(cells[v].get(), column, left, lane))
+        super().steps(scope, sums, at.after(whole), count - whole)
 
 
 class WidenedPairs(_Bfloats):

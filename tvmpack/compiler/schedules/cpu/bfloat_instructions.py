@@ -20,6 +20,10 @@ _ASSEMBLY = {
     },
     "aarch64": {
         "dot": 'sideeffect "bfdot $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
+        **{
+            f"dot_lane{i}": f'sideeffect "bfdot $0.4s, $2.8h, $3.2h[{i}]", "=w,0,w,w"'
+            for i in range(4)
+        },
         "blocks": 'sideeffect "bfmmla $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
         "round": '"bfcvtn $0.4h, $1.4s", "=w,w"',
     },
@@ -30,9 +34,9 @@ def _call(name: str, dtype: str, *operands: Value) -> Value:
     return tirx.call_pure_extern(type_name(dtype, lanes_of(operands[0])), PREFIX + name, *operands)
 
 
-def dot(total: Value, a: Value, b: Value) -> Value:
-    """`total`, plus in each lane the two products of the pairs there."""
-    return _call("dot", "float32", total, a, b)
+def dot(total: Value, a: Value, b: Value, lane: int | None = None) -> Value:
+    """`total`, plus in each lane the two products of the pairs there, or of `b`'s in `lane`."""
+    return _call("dot" if lane is None else f"dot_lane{lane}", "float32", total, a, b)
 
 
 def blocks(total: Value, rows: Value, columns: Value) -> Value:

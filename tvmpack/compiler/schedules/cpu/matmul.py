@@ -109,8 +109,9 @@ class MatmulSchedule:
         dtype = product.reduction.dtype
         group = 0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
         self.packed = self.code.scratch(dtype, group * self.depth * tile.width)
-        computed = blocking.block_tiles * tile.rows if product.left.op == "at" else 0
-        self.computed = self.code.scratch(dtype, computed * self.depth)
+        channels = product.left.args[0].axes[-1].extent if product.left.op == "at" else 0
+        computed = blocking.block_tiles * tile.rows * channels
+        self.computed = self.code.scratch(product.left.dtype, computed)
         partial_tiles = blocking.block_tiles if blocking.depth_block else 0
         self.partial = self.code.scratch(dtype, partial_tiles * tile.rows * tile.width)
 
@@ -142,10 +143,11 @@ class MatmulSchedule:
     def _compute_rows(self, scope: Scope, block: Range) -> None:
         (table,) = self.product.left.args
         first, stop = (self.split.tile(end)[0] for end in block)
-        rows = scope.ready[table] = self.computed.at(self.code.name(-first * self.depth))
+        channels = table.axes[-1].extent
+        rows = scope.ready[table] = self.computed.at(self.code.name(-first * channels))
         window = Nest(table.args[0], table.axes)
         self.frame.release_registers()
-        store_pixels(self.frame, window, (first, stop), lambda _, row: rows.at(row * self.depth))
+        store_pixels(self.frame, window, (first, stop), lambda _, row: rows.at(row * channels))
         self.frame.release_registers()
 
     def _strip(self, scope: Scope, group: Dim, number: Dim, vectors: int, columns: Dim) -> Strip:

@@ -84,6 +84,8 @@ static inline uint16_t to_float16(float x) {
 #if defined(__aarch64__) && defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #define bfloat16_dotx4(...) INSTRUCTION(f32x4, "bfdot %0.4s, %1.8h, %2.8h", "w", __VA_ARGS__)
 #define bfloat16_blocksx4(...) INSTRUCTION(f32x4, "bfmmla %0.4s, %1.8h, %2.8h", "w", __VA_ARGS__)
+#define DOT_BY_LANE(lane, ...) \
+    INSTRUCTION(f32x4, "bfdot %0.4s, %1.8h, %2.2h[" #lane "]", "w", __VA_ARGS__)
 #define bfloat16_roundx4(v) \
     ({ u16x4 halves_; __asm__("bfcvtn %0.4h, %1.4s" : "=w"(halves_) : "w"(v)); halves_; })
 #else
@@ -96,7 +98,12 @@ static inline uint16_t to_float16(float x) {
         PLAIN_DOT(f32x4, first_, ((i32x4){r_[1], r_[1], r_[3], r_[3]}),                       \
                   ((i32x4){c_[1], c_[3], c_[1], c_[3]}));                                     \
     })
+#define DOT_BY_LANE(lane, total, a, b) PLAIN_DOT(f32x4, total, a, SPLAT(i32x4, (b)[lane]))
 #define bfloat16_roundx4(v) EACH(u16x4, to_bfloat16, v)
 #endif
+#define bfloat16_dot_lane0x4(...) DOT_BY_LANE(0, __VA_ARGS__)
+#define bfloat16_dot_lane1x4(...) DOT_BY_LANE(1, __VA_ARGS__)
+#define bfloat16_dot_lane2x4(...) DOT_BY_LANE(2, __VA_ARGS__)
+#define bfloat16_dot_lane3x4(...) DOT_BY_LANE(3, __VA_ARGS__)
 
 #endif

@@ -69,7 +69,9 @@ def library(folder, subject):
             functions(folder, subject),
             name="first",
             targets={"t": {"target": target, "toolchain": "failing", "offload": ["negate"]}},
-            toolchains={"failing": {"cc": "clang", "cflags": ["-O0", *FLAGS]}},
+            toolchains={
+                "failing": {"cc": support.require_program("clang"), "cflags": ["-O0", *FLAGS]}
+            },
             offloads=OFFLOADS,
         )["t"].path
     sources = [harness.C_FOLDER / "faults.c", FAILING]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import support
@@ -90,13 +91,22 @@ def run(*command, timeout=600, **environment):
     return result.stdout
 
 
+class Some(NamedTuple):
+    """An option that takes several words, of which only these are the default."""
+
+    usual: list[str]
+    every: list[str]
+
+
 def main(description, function, **options):
     """Calls `function(folder, **options)`, and prints what it yields. Options give defaults."""
     parser = argparse.ArgumentParser(description=description)
     for name, default in options.items():
-        many = {"nargs": "+", "choices": default} if isinstance(default, list) else {}
-        kind = str if many else type(default)
-        parser.add_argument(f"--{name}", type=kind, default=default, help="%(default)s", **many)
+        settings = {"type": type(default), "default": default}
+        if isinstance(default, list | Some):
+            usual, every = default if isinstance(default, Some) else (default, default)
+            settings = {"nargs": "+", "choices": every, "default": usual}
+        parser.add_argument(f"--{name}", help="by default %(default)r", **settings)
     chosen = vars(parser.parse_args())
     with tempfile.TemporaryDirectory(prefix="tvmpack-") as folder:
         for line in function(Path(folder), **chosen):

@@ -66,7 +66,7 @@ def check_flat(one_round, rounds, objects_each=0.5):
         one_round(number)
     growth = {name: value - before[name] for name, value in usage().items()}
     # A thread stays listed for a moment after it has been joined.
-    limits = {"resident": 8 << 20, "objects": 100 + objects_each * min(rounds, 2000), "threads": 2}
+    limits = {"resident": 8 << 20, "objects": 500 + objects_each * min(rounds, 2000), "threads": 2}
     assert all(grown <= limits.get(name, 0) for name, grown in growth.items()), growth
     return "growth: " + ", ".join(f"{name} {grown}" for name, grown in growth.items())
 

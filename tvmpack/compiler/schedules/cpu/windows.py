@@ -52,7 +52,8 @@ def store_pixels(frame: Frame, nest: Nest, pixels: Range, destination: Destinati
                         _store_run(run, rows, interior, nest.loops[-1])
                         continue
                     for inside in code.branches(ends[0]):
-                        _store_pixel(run[0], rows[0], interior if inside else nest.expr, nest)
+                        expr, may_join = interior if inside else nest.expr, inside and together > 1
+                        _store_pixel(run[0], rows[0], expr, nest.loops[-1], may_join)
 
 
 def _is_border(test: Expr, pixel: Sequence[Axis], window: Sequence[Axis]) -> bool:
@@ -74,25 +75,31 @@ def _together(frame: Frame, nest: Nest, borders: Sequence[Expr]) -> int:
     return frame.choices.pick("pixels", default, [4, 6, 5, 3, 8, 2, 1])
 
 
-def _store_pixel(pixel: Scope, row: Memory, expr: Expr, nest: Nest) -> None:
-    channel, pixel = nest.loops[-1], pixel.bind([], [])
+def _store_pixel(pixel: Scope, row: Memory, expr: Expr, channel: Axis, may_join: bool) -> None:
+    """One that `may_join` a run, on another count of threads, must round as it would there."""
+    pixel = pixel.bind([], [])
     pixel.hoist(expr)
     for vector in pixel.vectors(channel, 0, channel.extent, expr.dtype, 4):
+        if may_join and vector.lanes == 1:
+            _reduce_in_order([vector], *ir.find(expr, "reduce"))
         pixel.code.store(row, vector.axes[channel], vector.full(expr))
 
 
 def _store_run(run: Sequence[Scope], rows: Sequence[Memory], expr: Expr, channel: Axis) -> None:
     code, (reduction,) = run[0].code, ir.find(expr, "reduce")
-    identity = ir.identity_of(reduction.data, reduction.dtype).data
     for first, lanes in code.strips(0, channel.extent, [run[0].machine.lanes(reduction.dtype)]):
         vectors = [pixel.bind_vector(channel, first, lanes) for pixel in run]
-        totals = [code.cell(number(identity, reduction.dtype, lanes)) for _ in run]
-        for point in code.grid([axis.extent for axis in reduction.axes], unrolled=True):
-            for vector, total in zip(vectors, totals, strict=True):
-                vector.bind(reduction.axes, point).accumulate(reduction, total)
-        values = []
-        for vector, total in zip(vectors, totals, strict=True):
-            vector.ready[reduction] = total.get()
-            values.append(vector.full(expr))
+        _reduce_in_order(vectors, reduction)
+        values = [vector.full(expr) for vector in vectors]
         for row, value in zip(rows, values, strict=True):
             code.store(row, first, value)
+
+
+def _reduce_in_order(vectors: Sequence[Scope], reduction: Expr) -> None:
+    code, identity = vectors[0].code, ir.identity_of(reduction.data, reduction.dtype).data
+    totals = [code.cell(number(identity, reduction.dtype, vector.lanes)) for vector in vectors]
+    for point in code.grid([axis.extent for axis in reduction.axes], unrolled=True):
+        for vector, total in zip(vectors, totals, strict=True):
+            vector.bind(reduction.axes, point).accumulate(reduction, total)
+    for vector, total in zip(vectors, totals, strict=True):
+        vector.ready[reduction] = total.get()

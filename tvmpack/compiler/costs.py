@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tvmpack import dims
-from tvmpack.compiler.ir import bfloat, contraction, winograd
+from tvmpack.compiler.ir import bfloat, contraction, integer_winograd, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Stage, Step
@@ -69,7 +69,9 @@ def _packings(reduction: Expr) -> list[str]:
 
 def _multiply_adds(nest: Nest, reduction: Expr, steps: Dim) -> Dim:
     product = nest.contraction
-    if product and (m := winograd.PACKINGS.get(product.packing)):
+    if product and (
+        m := (winograd.PACKINGS | integer_winograd.INTEGER_PACKINGS).get(product.packing)
+    ):
         *images, height, width = product.rows
         patches = dims.ceildiv(height.extent, m) * dims.ceildiv(width.extent, m)
         others = ir.extent_of([*images, product.depth[-1], product.column])

@@ -7,27 +7,23 @@ from typing import Any
 
 from tvm import tirx
 
-from tvmpack.compiler.schedules.code import dtype_of, lanes_of
+from tvmpack.compiler.schedules.code import dtype_of
 from tvmpack.compiler.schedules.cpu import neon
 
 _X86 = {r"pmadd\.wd|pmaddw\.d": "PAIRS", r"pmadd\.ub|pmaddubs": "HALVES", "vpdpbusd": "QUADS"}
 
 
-def macro_for(name: str, args: list[Any], node: Any) -> tuple[str, list[Any]] | None:
+def macro_for(name: str, args: list[Any], dtype: str) -> tuple[str, list[Any]] | None:
     """For a call of `name` that gives words: the macro, and its operands before any cast."""
     if name.startswith(neon.ON_WORDS):
         return f"DOT_{name.removeprefix(neon.ON_WORDS).upper()}", args
     for pattern, macro in _X86.items():
         if name.startswith("x86.") and re.search(pattern, name):
             return f"DOT_{macro}", list(map(_words, args))
-    if name == "reinterpret" and isinstance(args[0], tirx.Add) and is_regrouped(args[0], node):
+    halves = name == "reinterpret" and (dtype_of(args[0]), dtype) == ("int16", "int32")
+    if halves and isinstance(args[0], tirx.Add):
         return "DOT_ADD_HALVES", [_words(args[0].a), _words(args[0].b)]
     return None
-
-
-def is_regrouped(halves: Any, words: Any) -> bool:
-    types = dtype_of(halves), dtype_of(words)
-    return types == ("int16", "int32") and lanes_of(halves) == 2 * lanes_of(words)
 
 
 def _words(operand: Any) -> Any:

@@ -198,9 +198,9 @@ class Expressions:
             with self.body.otherwise():
                 ops.assign(result, self.value(args[2]))
             return result
-        if dot := dots.macro_for(name, args, node):
+        if dot := dots.macro_for(name, args, dtype):
             return ops.macro(dot[0], *map(self.value, dot[1]))
-        if name == "reinterpret" and dots.is_regrouped(args[0], node):
+        if name == "reinterpret" and callee(args[0])[0].startswith("x86."):
             return self.value(args[0])  # a macro's result, which is in words already
         if name == "large_uint_imm":
             return ops.constant(int(args[0]) + (int(args[1]) << 32), dtype)

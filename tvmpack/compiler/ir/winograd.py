@@ -6,6 +6,7 @@ A patch of (m + 2)² inputs gives m² outputs with (m + 2)² multiplications in 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +36,9 @@ class Matrices(NamedTuple):
     outputs: NDArray[Any]
 
 
-def matrices(m: int) -> Matrices:
+def matrices(m: int, finite_points: Sequence[float] = ()) -> Matrices:
     """By Toom-Cook: evaluate at the points and at infinity, multiply, and interpolate."""
-    points = np.array(_POINTS[m], "float64")
+    points = np.array(finite_points or _POINTS[m], "float64")
     others = [np.delete(points, i) for i in range(len(points))]
     inputs = [np.append(polynomial.polyfromroots(rest), 0) for rest in others]
     scales = np.array([np.prod(p - rest) for p, rest in zip(points, others, strict=True)])
@@ -48,11 +49,11 @@ def matrices(m: int) -> Matrices:
     )
 
 
-def applies(product: Contraction) -> bool:
+def applies(product: Contraction, dtype: str = "float32") -> bool:
     """Whether `product` is a dense 3 x 3 convolution of stride 1."""
     extents = [axis.extent for axis in product.depth]
     shaped = len(extents) == 3 and extents[:2] == [3, 3] and len(product.rows) >= 2
-    if not shaped or product.batch or product.reduction.dtype != "float32":
+    if not shaped or product.batch or product.reduction.dtype != dtype:
         return False
     steps = [product.left_stride(axis) for axis in product.depth]
     return steps == [*(dims.stride(product.left.offset, axis) for axis in product.rows[-2:]), 1]

@@ -44,7 +44,7 @@ def optimise(
     run(fold_scales_into_weights, widen=True)
     if quantised:
         run(shorten_quantisers)
-        run(pack_quads, machines)
+        run(pack_quads, machines, use_winograd=opt_level >= 3)
     if narrow := bfloat_stages(graph, machines, may_round=precision == "bf16"):
         run(round_operands, machines, narrow)
     run(widen_operands, machines, narrow)

@@ -21,6 +21,7 @@ from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Graph, Stage, Step
 from tvmpack.compiler.ir.quads import GROUP, QUAD, Quads
 from tvmpack.compiler.passes import pairs
+from tvmpack.compiler.passes.integer_winograd import transformed
 from tvmpack.compiler.passes.pack import in_panels
 from tvmpack.compiler.passes.requantise import BYTES
 from tvmpack.compiler.schedules.cpu.machine import Machine
@@ -36,6 +37,8 @@ class _Costs:
     of_runs: dict[int, float]
     of_rest: float
     of_pairs: float = math.inf
+    of_planes: float = 1.35  # Winograd's pairs, which need no step to make them
+    may_transform: bool = False
 
 
 def _costs(machines: Sequence[Machine]) -> _Costs:
@@ -45,14 +48,15 @@ def _costs(machines: Sequence[Machine]) -> _Costs:
         return _Costs({1: 1, 2: 1} if first.quad_lanes else {1: 1.33, 2: 1, 4: 0.85}, 1.5)
     in_halves = any(m.byte_lanes for m in without_quads)
     if first.quad_lanes:
-        return _Costs({int(in_halves): 1}, 2, 2.5 if first.pair_lanes else math.inf)
+        return _Costs({int(in_halves): 1}, 2, 2.5 if first.pair_lanes else math.inf, math.inf)
     if in_halves:
         return _Costs({1: 1, 2: 0.83}, 1.1, 1.45)
-    return _Costs({0: 1}, 1.5, 0.8 if first.pair_lanes else math.inf)
+    return _Costs({0: 1}, 1.5, 0.8 if first.pair_lanes else math.inf, 0.75)
 
 
-def pack_quads(graph: Graph, machines: Sequence[Machine]) -> None:
+def pack_quads(graph: Graph, machines: Sequence[Machine], use_winograd: bool) -> None:
     costs, steps = _costs(machines), list[Step]()
+    costs = replace(costs, may_transform=use_winograd and all(m.pair_lanes for m in machines))
     for step in graph.steps:
         if isinstance(step, Stage) and any(map(_is_narrow, ir.find(step.expr, "mul"))):
             product = step.nest.contraction
@@ -91,6 +95,9 @@ def _packed(product: Contraction, stage: Stage, costs: _Costs, steps: list[Step]
         if words % max(run, 1) == 0
     }
     run = min(options, key=options.__getitem__)
+    direct = min(options[run], costs.of_pairs) / costs.of_planes
+    if costs.may_transform and (found := transformed(product, stage, direct)):
+        return found
     if options[run] > costs.of_pairs and pairs.has_shape_for_pairs(product):
         return pairs.on_pairs(product, stage, steps, {})
 

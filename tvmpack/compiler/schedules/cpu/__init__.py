@@ -10,6 +10,7 @@ from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.bfloat import in_words, multiplies_bfloats
 from tvmpack.compiler.ir.contraction import Contraction, recognise_attention
 from tvmpack.compiler.ir.crossed import BALANCE, CROSSED
+from tvmpack.compiler.ir.integer_winograd import INTEGER_PACKINGS
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.ir.winograd import PACKINGS
 from tvmpack.compiler.schedules.cpu.machine import Machine
@@ -22,6 +23,7 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
     from tvmpack.compiler.schedules.cpu.attention import schedule_attention
     from tvmpack.compiler.schedules.cpu.crossed import schedule_balance
     from tvmpack.compiler.schedules.cpu.frame import Frame
+    from tvmpack.compiler.schedules.cpu.integer_winograd import IntegerWinogradSchedule
     from tvmpack.compiler.schedules.cpu.loops import schedule_loops
     from tvmpack.compiler.schedules.cpu.matmul import MatmulSchedule
     from tvmpack.compiler.schedules.cpu.windows import schedule_windows
@@ -36,6 +38,8 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
             schedule_attention(frame, replace(attention, scores=scores, output=output))
         elif nest.contraction and nest.contraction.packing in PACKINGS:
             WinogradSchedule(frame, nest.contraction).emit()
+        elif nest.contraction and nest.contraction.packing in INTEGER_PACKINGS:
+            IntegerWinogradSchedule(frame, nest.contraction).emit()
         elif nest.contraction:
             MatmulSchedule(frame, converting(nest.contraction)).emit()
         elif nest.expr.op == "reduce" and nest.expr.data == BALANCE:

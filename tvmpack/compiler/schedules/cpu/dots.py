@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tvmpack.compiler.ir import bfloat
+from tvmpack.compiler.ir import bfloat, integer_winograd
 from tvmpack.compiler.ir.contraction import PAIRS, Contraction
 from tvmpack.compiler.ir.crossed import CROSSED
 from tvmpack.compiler.ir.quads import QUAD_PACKINGS, Quads
@@ -16,7 +16,7 @@ from tvmpack.compiler.schedules.cpu.quads import PlainQuads, QuadDot
 
 def dot_for(machine: Machine, product: Contraction) -> Dot | None:
     """None where each lane holds one point of the depth."""
-    if product.packing == PAIRS:
+    if product.packing in (PAIRS, *integer_winograd.INTEGER_PACKINGS):
         return x86.Pairs(machine)
     if quads := QUAD_PACKINGS.get(product.packing):
         return _for_quads(machine, quads)(machine, product, quads)

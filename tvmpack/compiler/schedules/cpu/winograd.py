@@ -10,17 +10,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
-from tvm import tirx
 
 from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir import winograd
 from tvmpack.compiler.ir.contraction import PANEL, Contraction
-from tvmpack.compiler.schedules.code import Code, Value, lanes_of, number
+from tvmpack.compiler.schedules.code import Code, Value, dtype_of, lanes_of, number
 from tvmpack.compiler.schedules.cpu import tiles
+from tvmpack.compiler.schedules.cpu.arithmetic import cast, combine
+from tvmpack.compiler.schedules.cpu.dots import dot_for
 from tvmpack.compiler.schedules.cpu.frame import PARTS_PER_THREAD, Frame, Range
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.dims import Dim
+from tvmpack.dtypes import is_float, itemsize
 
 # Enough patches to pay for fetching the weights, and few enough to keep their planes cached.
 BLOCK_PATCHES = 24
@@ -28,17 +30,22 @@ GROUP_COLUMNS = 64
 
 
 class WinogradSchedule:
-    def __init__(self, frame: Frame, product: Contraction) -> None:
+    input_dtype = "float32"  # once transformed
+
+    def __init__(
+        self, frame: Frame, product: Contraction, matrices: winograd.Matrices | None = None
+    ) -> None:
         self.frame, self.code, self.product = frame, frame.code, product
-        self.m = winograd.PACKINGS[product.packing]
-        self.side = self.m + 2
-        self.matrices = winograd.matrices(self.m)
+        self.matrices = matrices or winograd.matrices(winograd.PACKINGS[product.packing])
+        self.m, self.side = self.matrices.outputs.shape
+        self.dot, dtype = dot_for(frame.machine, product), product.reduction.dtype
+        self.per_word = 4 // itemsize(self.input_dtype)
         self.channels, self.columns = product.depth[2].extent, product.column.extent
         self.sizes = [axis.extent for axis in product.rows[-2:]]
         self.grid = [dims.ceildiv(size, self.m) for size in self.sizes]
         patches = ir.extent_of(product.rows[:-2]) * dims.product(self.grid)
         pick = frame.choices.pick
-        shapes = tiles.fitting_tiles(frame.machine, "float32", patches, self.columns)
+        shapes = tiles.fitting_tiles(frame.machine, dtype, patches, self.columns, self.dot)
         self.tile = tile = pick("tile", shapes[0], shapes[:4])
         # A transform keeps many values alive, so it works on single registers.
         self.lanes = frame.machine.lanes("float32")
@@ -50,11 +57,15 @@ class WinogradSchedule:
         self.group_width = self.group_strips * tile.width
         # A line more for each plane, or they would all share a set of the cache.
         rows = self.block_tiles * tile.rows
-        self.input_plane = rows * self.channels + PANEL
+        self.input_plane = rows * self.channels + PANEL * self.per_word
         self.sum_plane = rows * self.group_width + PANEL
-        self.inputs = self.code.scratch("float32", self.side**2 * self.input_plane)
-        self.sums = self.code.scratch("float32", self.side**2 * self.sum_plane)
-        self.pixels = self.code.scratch("float32", self.m**2 * self.group_width)
+        self.inputs = self.code.scratch(self.input_dtype, self.side**2 * self.input_plane)
+        self.sums = self.code.scratch(dtype, self.side**2 * self.sum_plane)
+        self.pixels = self.code.scratch(dtype, self.m**2 * self.group_width)
+
+    def true_sum(self, value: Value) -> Value:
+        """From what the transform of the outputs gives."""
+        return value
 
     def emit(self) -> None:
         frame, code = self.frame, self.code
@@ -99,14 +110,15 @@ class WinogradSchedule:
                 corner, self.sizes, map(product.left_stride, product.depth), strict=False
             )
         )
-        for channel, lanes in code.strips(0, self.channels, [self.lanes]):
-            columns = ([code.load(source, y + x + channel, lanes) for y in ys] for x in xs)
+        for channel, lanes in code.strips(0, self.channels, [self.lanes * self.per_word]):
+            loads = ([code.load(source, y + x + channel, lanes) for y in ys] for x in xs)
+            columns = ([cast(value, self.input_dtype) for value in column] for column in loads)
             for plane, value in enumerate(_transform(code, self.matrices.inputs, columns)):
                 place = plane * self.input_plane + row * self.channels + channel
                 code.store(self.inputs, place, value)
 
     def _multiply(self, plane: Dim, block: Range, first_patch: Dim, group: Range) -> None:
-        code, tile, depth = self.code, self.tile, self.channels
+        code, tile, depth = self.code, self.tile, self.channels // self.per_word
         plane_size = dims.round_up(self.columns, PANEL) * depth
         weights = self.frame.scope.memory(self.product.right).at(plane * plane_size)
 
@@ -119,14 +131,15 @@ class WinogradSchedule:
             for turn in code.loop(*block):
                 top, height = self.split.tile(turn)
                 row = code.name(top - first_patch)
-                left = self.inputs.at(plane * self.input_plane + row * depth)
+                left = self.inputs.at(plane * self.input_plane + row * self.channels)
                 sums = self.sums.at(plane * self.sum_plane + (strip - group[0]) * tile.width)
                 place = (turn - block[0], self.turns)
                 prefetch = tiles.prefetcher(code, upcoming, tile, depth, *place)
                 for count in code.cases(height, self.split.heights):
-                    rows = [left.at(r * depth) for r in range(count)]
+                    rows = [left.at(r * self.channels) for r in range(count)]
+                    scope, loops = self.frame.scope, [(depth, self.per_word)]
                     cells = tiles.multiply(
-                        self.frame.scope, rows, right, PANEL, tile.lanes, [(depth, 1)], prefetch
+                        scope, rows, right, PANEL, tile.lanes, loops, prefetch, dot=self.dot
                     )
                     for r, values in enumerate(tiles.values_of(cells)):
                         for v, value in enumerate(values):
@@ -153,7 +166,7 @@ class WinogradSchedule:
             for column, count in code.strips(0, width, [2 * lanes, lanes]):
                 inner = pixel_scope.bind_vector(product.column, first + column, count)
                 place = (y * self.m + x) * self.group_width + column
-                inner.ready[product.reduction] = code.load(self.pixels, place, count)
+                inner.ready[product.reduction] = self.true_sum(code.load(self.pixels, place, count))
                 value = inner.full(self.frame.nest.expr)
                 code.store(self.frame.output_row(pixel_scope), first + column, value)
 
@@ -171,8 +184,8 @@ def _apply(code: Code, matrix: NDArray[Any], values: Sequence[Value]) -> list[Va
     if len(matrix) < len(values):
         merged = [list(values), list(values)]
         for i in paired:
-            merged[0][i] = code.let(tirx.Add(values[i], values[i + 1]))
-            merged[1][i] = code.let(tirx.Sub(values[i], values[i + 1]))
+            merged[0][i] = combine(code, "add", values[i], values[i + 1])
+            merged[1][i] = combine(code, "sub", values[i], values[i + 1])
         used = [0, *paired, len(values) - 1]
         return [
             _dot(code, row[used], [merged[k % 2][i] for i in used]) for k, row in enumerate(matrix)
@@ -180,7 +193,7 @@ def _apply(code: Code, matrix: NDArray[Any], values: Sequence[Value]) -> list[Va
     results = [_dot(code, matrix[0], values)]
     for i in paired:
         even, odd = (_dot(code, (matrix[i] + s * matrix[i + 1]) / 2, values) for s in (1, -1))
-        results += [code.let(tirx.Add(even, odd)), code.let(tirx.Sub(even, odd))]
+        results += [combine(code, op, even, odd) for op in ("add", "sub")]
     return [*results, _dot(code, matrix[-1], values)]
 
 
@@ -188,9 +201,11 @@ def _dot(code: Code, coefficients: NDArray[Any], values: Sequence[Value]) -> Val
     terms = [(float(c), value) for c, value in zip(coefficients, values, strict=True) if c]
     result = None
     for c, value in sorted(terms, key=lambda term: term[0] != 1):
-        factor = number(c, "float32", lanes_of(value))
+        factor = number(c, dtype_of(value), lanes_of(value))
         if result is None:
-            result = value if c == 1 else tirx.Mul(value, factor)
-        else:
+            result = value if c == 1 else combine(code, "mul", value, factor)
+        elif is_float(dtype_of(value)):
             result = tiles.multiply_add(value, factor, result)
+        else:
+            result = combine(code, "add", result, combine(code, "mul", value, factor))
     return code.let(result)

@@ -19,10 +19,9 @@ from tvm.target import Target
 
 from tvmpack.compiler import dump, kernel_cache, parent
 from tvmpack.compiler.cpu_kernels import Unit
-from tvmpack.compiler.ir.crossed import CROSSED
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.objects import adapt
-from tvmpack.compiler.schedules.cpu import schedule
+from tvmpack.compiler.schedules.cpu import HAS_ASSEMBLY, schedule
 from tvmpack.dims import Dim
 from tvmpack.errors import CompileError
 
@@ -118,8 +117,8 @@ def compile_own(functions: dict[str, Any], level: Level) -> Any:
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
     built = tvm.get_global_func("target.build.llvm")(module, target)
-    crosses = any(function.attrs.get(CROSSED) for function in module.functions.values())
-    return adapt(built, level.triple, crosses or bool(level.machine.bfloat_lanes))
+    marked = any(function.attrs.get(HAS_ASSEMBLY) for function in module.functions.values())
+    return adapt(built, level.triple, marked or bool(level.machine.bfloat_lanes))
 
 
 def _compile_foreign(functions: dict[str, Any], level: Level) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tvm
 
-from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon, x86
 from tvmpack.triple import Triple
 
 
@@ -21,6 +21,8 @@ def adapt(module: Any, triple: Triple, may_have_assembly: bool = False) -> Any:
         edits += bfloat_instructions.inline_assembly(triple.architecture)
     if crossed.ACCUMULATE in code:
         edits.append((rf"(call <\d+ x float> )@{crossed.ACCUMULATE}\b", rf"\1{crossed.ASSEMBLY}"))
+    if x86.IN_ORDER in code:
+        edits.append((rf"(call <\d+ x i32> )@{x86.IN_ORDER}\b", rf"\1{x86.ASSEMBLY}"))
     if not edits:
         return module
     for pattern, replacement in edits:

@@ -15,7 +15,7 @@ from tvmpack.compiler.c_printer.body import Body
 from tvmpack.compiler.c_printer.spelling import SUM, Text, Unprintable, call, type_name
 from tvmpack.compiler.c_printer.vectors import Value, Vectors
 from tvmpack.compiler.schedules.code import FLAG, dtype_of, lanes_of
-from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon
+from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon, x86
 from tvmpack.dtypes import arithmetic_type, is_float, itemsize
 from tvmpack.emit import c_text
 
@@ -214,7 +214,7 @@ class Expressions:
         if name.startswith(bfloat_instructions.PREFIX):
             macro = name.removeprefix("tvmpack_")
             return ops.map(dtype, lambda n, *xs: call(f"{macro}x{n}", *xs), *values)
-        if name == "likely":
+        if name in ("likely", x86.IN_ORDER):
             return values[0]
         if name in ("fptosi.sat", "fptoui.sat"):
             return ops.function(f"saturate_{dtype}", dtype, *values)

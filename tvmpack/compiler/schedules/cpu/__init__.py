@@ -16,6 +16,9 @@ from tvmpack.compiler.ir.winograd import PACKINGS
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Dim
 
+# The attribute of a function whose LLVM text `objects.py` may have to edit.
+HAS_ASSEMBLY = "has_assembly"
+
 
 def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None) -> tuple[Any, Dim]:
     """The kernel's TIR, and the bytes of scratch memory that each thread needs for it."""
@@ -49,8 +52,9 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
         else:
             schedule_loops(frame)
     function = frame.code.function()
-    if nest.contraction and nest.contraction.packing == CROSSED:
-        function = function.with_attr(CROSSED, True)
+    product = nest.contraction
+    if product and (product.packing == CROSSED or product.reduction.dtype == "int32"):
+        function = function.with_attr(HAS_ASSEMBLY, True)
     return function, frame.code.scratch_bytes
 
 

@@ -21,12 +21,14 @@ _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 # LLVM has the same names for AVX-VNNI.
 _QUADS = {8: "avx512.vpdpbusd.256", 16: "avx512.vpdpbusd.512"}
+# Gives its operand as it is. LLVM would regroup a tile's sums of integers, until they spill.
+IN_ORDER, ASSEMBLY = "tvmpack_in_order", 'asm sideeffect "", "=v,0"'
 _ONES, _LOW_BYTES = 0x00010001, 0x00FF00FF
 
 
 class Pairs(Dot):
     def add(self, total: Value, left: Value, column: Value) -> Value:
-        return tirx.Add(multiply_pairs(self.machine, left, column), total)
+        return add_pairs(self.machine, total, left, column)
 
 
 class Vnni(QuadDot):
@@ -63,7 +65,7 @@ class Halves(QuadDot):
 
     def _add_halves(self, total: Value, halves: Value) -> Value:
         ones = number(_ONES, "int32", lanes_of(total))
-        return tirx.Add(multiply_pairs(self.machine, halves, ones), total)
+        return add_pairs(self.machine, total, halves, ones)
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code = scope.code
@@ -91,18 +93,19 @@ class WidenedQuads(QuadDot):
 
         for a, b in ((left, column), (left >> n(8), column >> n(8))):
             signed = add_halves((b & n(_LOW_BYTES)) ^ n(0x00800080), n(-0x007F0080))  # less 128
-            total = tirx.Add(multiply_pairs(self.machine, a & n(_LOW_BYTES), signed), total)
+            total = add_pairs(self.machine, total, a & n(_LOW_BYTES), signed)
         return total
 
 
-def multiply_pairs(machine: Machine, a: Value, b: Value) -> Value:
-    """`pmaddwd`. With VNNI, LLVM fuses the addition that follows."""
+def add_pairs(machine: Machine, total: Value, a: Value, b: Value) -> Value:
+    """`pmaddwd` and an addition, which LLVM fuses where there is VNNI."""
 
-    def piece(*sides: Value) -> Value:
-        name = _PAIRS[lanes_of(sides[0])]
-        return _instruction(name, "int32", *(_as("int16", side) for side in sides))
+    def piece(total: Value, *sides: Value) -> Value:
+        halves = (_as("int16", side) for side in sides)
+        added = tirx.Add(_instruction(_PAIRS[lanes_of(total)], "int32", *halves), total)
+        return tirx.call_pure_extern(_filling("int32", total), IN_ORDER, added)
 
-    return _by_pieces(machine.pair_lanes, piece, a, b)
+    return _by_pieces(machine.pair_lanes, piece, total, a, b)
 
 
 def add_halves(a: Value, b: Value) -> Value:

@@ -103,6 +103,12 @@ def dynamic_conv():
     return net.case(net.node(f"ConvInteger<{PADDED}>", "q", weights, "zero"), "int32")
 
 
+def zero_for_each_row():
+    net = Net([5, 13])
+    weights, zeros = net.integers([13, 20], 30), net.random.integers(0, 256, (5, 1), "uint8")
+    return net.case(net.node("MatMulInteger", "x", *map(net.constant, (weights, zeros))), "int32")
+
+
 def pooling():
     """Bytes in memory throughout, with tensors of two scales joined."""
     net = Net([1, 8, 6, 6], zero=90)
@@ -137,6 +143,7 @@ CASES = {
     "one_word": convolution([1, 3, 4, 5], [8, 3, 1, 1], ""),
     "linear_conv": linear_conv(),
     "dynamic_conv": dynamic_conv(),
+    "zero_for_each_row": zero_for_each_row(),
     "pooling": pooling(),
     "off_the_grid": off_the_grid(),
 }

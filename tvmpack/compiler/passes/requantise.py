@@ -19,6 +19,7 @@ BYTES = ("uint8", "int8")
 _QUANTISED = (*BYTES, "uint16", "int16")
 # Adding this rounds a small number to a whole one, which is then in the sum's lowest bits.
 _ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = int(np.float32(_ROUNDER).view("int32"))
 
 
 class Quantiser(NamedTuple):
@@ -28,23 +29,23 @@ class Quantiser(NamedTuple):
     zero: Expr
     dtype: str
 
-    def clamped(self) -> Expr:
-        """`steps` within what the type can hold. NaN becomes the least."""
-        limits, zero = np.iinfo(self.dtype), ir.cast(self.zero, "float32")
-        low, high = (
-            ir.const(end - zero.data, "float32") if zero.op == "const" else end - zero
-            for end in (limits.min, limits.max)
-        )
-        above = ir.select(ir.apply("lt", low, self.steps), self.steps, low)
-        return ir.select(ir.apply("lt", above, high), above, high)
-
     def stored(self) -> Expr:
-        zero = self.zero
-        # An odd zero point would change which way a tie is rounded.
-        early = zero.op == "const" and zero.data % 2 == 0
-        rounded = self.clamped() + (_ROUNDER + (zero.data if early else 0))
-        whole = ir.cast(ir.node("bits", "int32", (rounded,)), self.dtype)
-        return whole if early else whole + ir.cast(zero, self.dtype)
+        """Saturated as integers, which CPUs do as they narrow them. NaN becomes the least."""
+        limits, sum_ = np.iinfo(self.dtype), _at_least(self.steps, -_ROUNDER / 2) + _ROUNDER
+        whole = ir.node("bits", "int32", (sum_,)) + (self.zero - _ROUNDER_BITS)
+        return ir.cast(ir.apply("min", ir.apply("max", whole, limits.min), limits.max), self.dtype)
+
+    def in_floats(self, zero: int) -> Expr:
+        """What is stored, less `zero`, for a constant zero point of its own."""
+        limits, own = np.iinfo(self.dtype), int(self.zero.data)
+        above, high = _at_least(self.steps, limits.min - own), limits.max - own
+        clamped = ir.select(ir.apply("lt", above, high), above, high)
+        # Not `round`, which older CPUs have no instruction for.
+        return clamped + _ROUNDER - (_ROUNDER + zero - own)
+
+
+def _at_least(value: Expr, low: float) -> Expr:
+    return ir.select(ir.apply("lt", low, value), value, low)
 
 
 def quantiser(expr: Expr) -> Quantiser | None:
@@ -117,9 +118,7 @@ def _without_round_trip(_: Expr, expr: Expr) -> Expr:
     inner = quantiser(found[0]) if found else None
     if found is None or inner is None or {found[1].op, inner.zero.op} != {"const"}:
         return expr
-    # Not `round`, which older CPUs have no instruction for.
-    shift: int = inner.zero.data - found[1].data
-    return inner.clamped() + _ROUNDER - (_ROUNDER - shift)
+    return inner.in_floats(found[1].data)
 
 
 class _Channels:

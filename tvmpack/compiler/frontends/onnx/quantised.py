@@ -98,7 +98,17 @@ def _centred(n: Node, x: Buffer, zero_point: Buffer | None, axis: int) -> Buffer
 
 @converts("MatMulInteger")
 def integer_matmul(n: Node) -> Buffer:
-    a, b = _centred(n, n[0], n.optional(2), -2), _centred(n, n[1], n.optional(3), -1)
+    def centred(x: Buffer, zeros: Buffer | None, axis: int, depth: int) -> Buffer:
+        if zeros is None or len(zeros.shape) < 2 or zeros.size == 1:
+            return _centred(n, x, zeros, axis)
+        # Each matrix of a batch has its own, in a tensor whose depth is 1.
+        wanted = put(x.shape, [axis_in(depth, len(x.shape))], [1])
+        expect(len(zeros.shape) == len(wanted), "its zero points must have one axis, or all")
+        for given, size in zip(zeros.shape, wanted, strict=True):
+            n.graph.unify(given, size, "the sizes of its input and of its zero points")
+        return n.map(lambda a, zero: ir.cast(a, "int32") - ir.cast(zero, "int32"), x, zeros)
+
+    a, b = centred(n[0], n.optional(2), -2, -1), centred(n[1], n.optional(3), -1, -2)
     return matmul(n.with_inputs(a, b))
 
 

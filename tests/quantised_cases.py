@@ -134,7 +134,7 @@ CASES = {
     "residual_network": residual_network(),
     "open_conv": convolution([1, 8, "h", "w"], [21, 8, 3, 3], f"{PADDED}, strides=[2,1]", IMAGES),
     "winograd4": convolution([2, 42, 15, 16], [44, 42, 3, 3], PADDED, dtype="int8"),
-    "winograd2": convolution([1, 128, 6, 6], [128, 128, 3, 3], PADDED),
+    "winograd2": convolution([1, 64, 6, 6], [64, 64, 3, 3], PADDED, spread=50),
     "small_weights": dense(["m", 96], [96, 40], 6, ROWS),
     "deep": dense([3, 4403], [4403, 9], 12, axis=None),
     "batched": dense([2, 5, 24], [2, 24, 17], 30, axis=None),

@@ -1,6 +1,7 @@
 """Quantised models run on integers, and give exactly what their floats would."""
 
 import json
+import re
 from pathlib import Path
 
 import exported
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import support
 from onnx.reference import ReferenceEvaluator
-from quantised_cases import CASES
+from quantised_cases import CASES, Net
 
 from tvmpack.compiler.passes.grid import on_grid
 from tvmpack.compiler.passes.quads import split
@@ -29,6 +30,10 @@ def check(library, name):
     for feed in CASES[name].feeds:
         tolerance = 1e-6 if name == "off_the_grid" else 0
         support.assert_close(library[name](feed), *reference.run(None, feed), tolerance)
+
+
+def packings(bundle):
+    return set(re.findall(r"packed as ([\w+]+)", (bundle / "recipe.plan.json").read_text()))
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +58,12 @@ def test_tensors_and_weights_stay_in_8_bits(native):
 
 
 def test_x86_cpus_share_their_weights(tmp_path):
-    bundle = built(tmp_path, FEW, "llvm", cpus=["x86-64", "x86-64-v2"])
+    names = [*FEW, "winograd2"]
+    bundle = built(tmp_path, names, "llvm", cpus=["x86-64", "x86-64-v2"])
+    assert packings(bundle) == {"quads1+rest", "quads2+rest", "integer_winograd2"}
     for runner in ([], [support.require_program("qemu-x86_64"), "-cpu", "qemu64"]):
         library = open_library(bundle, 1, runner)
-        for name in FEW:
+        for name in names:
             check(library, name)
 
 
@@ -87,8 +94,9 @@ def test_arm_with_and_without_dot_products(tmp_path):
 
 
 def test_as_c(tmp_path):
-    tree = exported.export(tmp_path, {name: CASES[name].model for name in FEW}).make()
-    for name in FEW:
+    names = [*FEW, "winograd4"]
+    tree = exported.export(tmp_path, {name: CASES[name].model for name in names}).make()
+    for name in names:
         tree.check_case(name, CASES[name], tolerance=0)
 
 
@@ -107,6 +115,15 @@ def test_no_input_can_overflow_16_bits(run, signed):
         for extreme in (ends.min(axis=0), ends.max(axis=0)):
             sums = extreme.reshape(-1, steps, 2, 2).sum(axis=1 if signed else (1, 3))
             assert -(2**15) <= sums.min() <= sums.max() < 2**15
+
+
+def test_weights_too_large_for_winograds_sums_are_multiplied_directly(tmp_path):
+    """All of one sign, they give sums that need more than the 26 bits which it leaves."""
+    net = Net([1, 128, 16, 16])
+    weights = net.constant(np.full((16, 128, 3, 3), 127, "int8"))
+    case = net.case(net.node("ConvInteger", "x", weights), "int32")
+    library = open_library(support.build(tmp_path, {"f": case.model})["native"].path)
+    assert np.unique(library["f"](case.feeds[-1])).tolist() == [255 * 127 * 9 * 128]
 
 
 def test_weights_are_found_on_their_grid_or_not_at_all():

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import harness
@@ -47,6 +48,7 @@ def requests(work, bundle):
 
     tensor = numbers(2, 32, X.ndim, *X.shape) + X.tobytes()
     seeds = [b"\0echo", b"\1", b"\4"]
+    seeds.append(b"\xff" + f"tvmpack 00 {4:016x} {zlib.adler32(b'echo'):08x};echo".encode() * 2)
     for name in (b"scale", b"nonzero", b"largest", b"layers"):
         call = numbers(len(name)) + name + numbers(1) + tensor
         seeds += [b"\5" + call, b"\6" + call, b"\x08" + call + numbers(0) + tensor]

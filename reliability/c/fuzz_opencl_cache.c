@@ -63,6 +63,11 @@ int LLVMFuzzerInitialize(int *, char ***) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+    /* The fuzzer learns a changed binary's hash from our comparison. That is forgery, not damage. */
+    size_t start = sizeof(tp_cached) + slot.key_size, place = offsetof(tp_cached, binary_hash);
+    uint64_t hash = size > start ? tp_hash((const char *)bytes + start, size - start) : 0;
+    if (hash && hash != tp_hash(binary, sizeof binary) && !memcmp(bytes + place, &hash, sizeof hash))
+        return 0;
     tp_cache_slot found = {(char *)as_file(bytes, size), slot.key, slot.key_size};
     EXPECT(!tp_load_cached(&device, found) == !is_original(bytes, size));
     return 0;

@@ -19,6 +19,13 @@ static void set_watch(void *handle, tvmpack_watch watch, void *user) {
 static void answer_one(content input) {
     api.set_watch = set_watch;
     unsigned code = take_byte(&input);
+    /* No request has this code. It stands for a message's frame, which a tuning plan has too. */
+    if (code == 0xff) {
+        FILE *file = fopen(as_file(input.bytes, input.size), "rb");
+        for (message found; receive(file, &code, &found);)
+            EXPECT(!memcmp(found.bytes, input.bytes + ftell(file) - found.size, found.size));
+        return;
+    }
     /* These replace the handle, or last as long as they ask. TIME's tensors are read as RUN's. */
     if (code == PARAMS || code == OPEN || code == TIME)
         return;

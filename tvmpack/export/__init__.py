@@ -78,12 +78,14 @@ def _add_backend(tree: Tree, program: Program, cpus: Sequence[Cpu]) -> None:
             tree.add(f"support/{name}.h", RUNTIME_FOLDER / f"{name}.c")
         kernels.add_for_cpu(tree, program, cpus)
     elif program.device.language == "opencl":
+        tree.add_support("gpu_memory.h")
         kernels.add_for_opencl(tree, program, program.device)
     else:
-        tree.add_support("cuda/driver.h")
+        tree.add_support("gpu_memory.h", "cuda/driver.h")
         kernels.add_for_cuda(tree, program, program.device)
     for library in program.vendor_libraries:
         tree.add_support("cuda/vendors.h")
-        tree.add(f"support/{library}.h", RUNTIME_FOLDER / "cuda" / f"{library}.c")
+        for name in ("vendor", library):
+            tree.add(f"support/{name}.h", RUNTIME_FOLDER / "cuda" / f"{name}.c")
         count = sum(bool(call.vendor) for entry in program.entries for call in entry.calls)
         tree.macros.update({"TP_VENDOR_CALLS": count, f"TP_{library.upper()}": 1})

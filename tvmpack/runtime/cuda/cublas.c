@@ -15,8 +15,9 @@ enum { TP_CUBLAS_FLOAT32 = 68, TP_CUBLAS_FLOAT64 = 70, TP_CUBLAS_TF32 = 77 };
 
 static struct {
     TP_CUBLAS_FUNCTIONS(TP_VENDOR_FIELD)
-    bool found;
 } tp_blas;
+static const char *const tp_cublas_symbols[] = {TP_CUBLAS_FUNCTIONS(TP_VENDOR_SYMBOL) NULL};
+static tp_vendor tp_cublas_vendor = {"cuBLAS", "cublas", tp_cublas_symbols, &tp_blas, false};
 
 /* The sizes of a call, as the compiler lists them. Starts and strides are in elements. */
 typedef struct {
@@ -36,19 +37,9 @@ static int tp_cublas_check(int result, const char *doing) {
 
 static int tp_open_cublas(tp_queue *queue) {
     static const char *const names[] = {"libcublas.so.13", "libcublas.so.12", "libcublas.so.11", 0};
-    tp_lock(&tp_devices_lock);
     /* A library for a newer CUDA than the driver's cannot start. */
-    int first = (int)tp_max(13 - tp_cu_version / 1000, 0);
-    void *library = tp_blas.found ? NULL : tp_open_vendor_library(names + first);
-    bool found = library != NULL;
-#define TP_FIND(field, symbol, ...) TP_VENDOR_FIND(tp_blas.field, symbol, __VA_ARGS__)
-    TP_CUBLAS_FUNCTIONS(TP_FIND)
-#undef TP_FIND
-    found = tp_blas.found |= found;
-    tp_unlock(&tp_devices_lock);
-    if (!found)
-        return tp_fail(TVMPACK_BAD_DEVICE, "cuBLAS is not found (%s); add its folder to "
-                       "LD_LIBRARY_PATH, or build without -libs=cublas", names[first]);
+    int64_t first = tp_min(tp_max(13 - tp_cu_version / 1000, 0), 2);
+    TP_TRY(tp_open_vendor(&tp_cublas_vendor, names + first));
     TP_TRY(tp_cublas_check(tp_blas.open(&queue->cublas), "starting"));
     return tp_cublas_check(tp_blas.set_math(queue->cublas, TP_CUBLAS_FULL_PRECISION_SUMS), "starting");
 }

@@ -3,7 +3,12 @@
 
 #include "device.c"
 
+#include "../gpu/devices.c"
+
 #include "queue.h"
+#if TP_CUBLAS || TP_CUDNN
+#include "vendor.c"
+#endif
 #if TP_CUBLAS
 #include "cublas.c"
 #endif

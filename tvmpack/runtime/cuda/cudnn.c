@@ -36,8 +36,9 @@ enum { TP_CUDNN_LAST_DIRECT = 3 };
 
 static struct {
     TP_CUDNN_FUNCTIONS(TP_VENDOR_FIELD)
-    bool found;
 } tp_dnn;
+static const char *const tp_cudnn_symbols[] = {TP_CUDNN_FUNCTIONS(TP_VENDOR_SYMBOL) NULL};
+static tp_vendor tp_cudnn_vendor = {"cuDNN", "cudnn", tp_cudnn_symbols, &tp_dnn, false};
 
 /* The sizes of a call, as the compiler lists them. */
 typedef struct {
@@ -60,17 +61,7 @@ static int tp_cudnn_check(int result, const char *doing) {
 
 static int tp_open_cudnn(tp_queue *queue) {
     static const char *const names[] = {"libcudnn.so.9", "libcudnn.so.8", 0};
-    tp_lock(&tp_devices_lock);
-    void *library = tp_dnn.found ? NULL : tp_open_vendor_library(names);
-    bool found = library != NULL;
-#define TP_FIND(field, symbol, ...) TP_VENDOR_FIND(tp_dnn.field, symbol, __VA_ARGS__)
-    TP_CUDNN_FUNCTIONS(TP_FIND)
-#undef TP_FIND
-    found = tp_dnn.found |= found;
-    tp_unlock(&tp_devices_lock);
-    if (!found)
-        return tp_fail(TVMPACK_BAD_DEVICE, "cuDNN is not found (%s); add its folder to "
-                       "LD_LIBRARY_PATH, or build without -libs=cudnn", names[0]);
+    TP_TRY(tp_open_vendor(&tp_cudnn_vendor, names));
     if (!(queue->convolutions = calloc((size_t)tp_gpu.node_count, sizeof *queue->convolutions)))
         return tp_out_of_memory();
     return tp_cudnn_check(tp_dnn.open(&queue->cudnn), "starting");

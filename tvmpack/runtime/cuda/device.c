@@ -9,8 +9,6 @@ typedef struct {
     bool starts_early; /* whether a kernel may be launched while the one before it still runs */
 } tp_device;
 
-/* Guards the driver's opening and the devices. */
-static tp_mutex tp_devices_lock = TP_MUTEX_INIT;
 static tp_device tp_devices[TP_MAX_DEVICES];
 
 /* Make the device current. `*entered` says whether `tp_leave` has something to undo. */
@@ -88,7 +86,7 @@ static int tp_load_kernels(tp_device *device) {
     return 0;
 }
 
-static void tp_clear_device(tp_device *device) {
+static void tp_drop_device(tp_device *device) {
     bool entered = false;
     /* It fails at exit, once the driver has shut down and freed everything itself. */
     if (device->context && !tp_cu.push_context(device->context)) {
@@ -117,8 +115,8 @@ static int tp_prepare_device(tp_device *device) {
     return status;
 }
 
-static int tp_retain_locked(int index, tp_device **out) {
-    int count = 0;
+static int tp_find_device(const tp_options *options, tp_device **out) {
+    int count = 0, index = options->device;
     TP_TRY(tp_open_driver());
     TP_CU(device_count(&count), "counting the GPUs");
     if (index < 0 || index >= count || index >= TP_MAX_DEVICES)
@@ -128,28 +126,11 @@ static int tp_retain_locked(int index, tp_device **out) {
     int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
     int status = device->users ? 0 : tp_prepare_device(device);
     if (status)
-        tp_clear_device(device);
+        tp_drop_device(device);
     else
-        (*out = device)->users++;
+        *out = device;
     tp_set_capture_mode(mode);
     return status;
-}
-
-static int tp_retain_device(int index, tp_device **device) {
-    TP_TRY(tp_claim_driver());
-    tp_lock(&tp_devices_lock);
-    int status = tp_retain_locked(index, device);
-    tp_unlock(&tp_devices_lock);
-    return status;
-}
-
-static void tp_release_device(tp_device *device) {
-    if (!device)
-        return;
-    tp_lock(&tp_devices_lock);
-    if (--device->users == 0)
-        tp_clear_device(device);
-    tp_unlock(&tp_devices_lock);
 }
 
 static int tp_allocate(char **memory, size_t bytes, const char *purpose) {
@@ -162,19 +143,15 @@ static int tp_allocate(char **memory, size_t bytes, const char *purpose) {
     return tp_cu_check(result, "allocating memory");
 }
 
-/* The device must be current. `stream` is idle. */
+/* The device must be current, and the devices' lock held. `stream` is idle. */
 static int tp_upload_weights(tp_device *device, const char *params, void *stream) {
     char *weights = NULL;
-    tp_lock(&tp_devices_lock);
-    int status = device->weights ? 0 : tp_allocate(&weights, tp_library.params_size, "weights");
-    if (weights) {
-        int result = tp_cu.upload(weights, params, tp_library.params_size, stream);
-        status = tp_cu_check(result ? result : tp_cu.await_stream(stream), "copying the weights");
-        if (status)
-            tp_cu.release(weights);
-        else
-            device->weights = weights;
-    }
-    tp_unlock(&tp_devices_lock);
+    TP_TRY(tp_allocate(&weights, tp_library.params_size, "weights"));
+    int result = tp_cu.upload(weights, params, tp_library.params_size, stream);
+    int status = tp_cu_check(result ? result : tp_cu.await_stream(stream), "copying the weights");
+    if (status)
+        tp_cu.release(weights);
+    else
+        device->weights = weights;
     return status;
 }

@@ -152,17 +152,3 @@ static int tp_open_driver(void) {
     tp_cu_version = version;
     return 0;
 }
-
-/* The first of a vendor library's `names` that the process has, or else that can be opened. */
-TP_OPTIONAL static void *tp_open_vendor_library(const char *const *names) {
-    void *library = NULL;
-    for (int only_if_loaded = 1; only_if_loaded >= 0; only_if_loaded--)
-        for (const char *const *name = names; *name && !library; name++)
-            library = tp_shared_library_open(*name, only_if_loaded);
-    return library;
-}
-
-#define TP_VENDOR_FIELD(field, symbol, ...) int (*field)(__VA_ARGS__);
-/* Uses the variables `library` and `found`. */
-#define TP_VENDOR_FIND(field, symbol, ...) \
-    found = found && (field = (int (*)(__VA_ARGS__))tp_shared_library_find(library, #symbol));

@@ -32,7 +32,7 @@ static int tp_queue_open(const tp_options *options, tp_queue **out) {
         return tp_out_of_memory();
     queue->stream = options->stream;
     bool entered;
-    TP_TRY(tp_retain_device(options->device, &queue->device));
+    TP_TRY(tp_retain_device(options, &queue->device));
     TP_TRY(tp_enter(queue->device, &entered));
     int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
     int status = tp_prepare_queue(queue, options);
@@ -45,10 +45,13 @@ static int tp_queue_share_weights(tp_queue *queue, const char *params, const cha
     bool entered;
     TP_TRY(tp_enter(queue->device, &entered));
     int mode = tp_set_capture_mode(TP_CU_RELAXED_CAPTURE);
-    int status = tp_upload_weights(queue->device, params, queue->own_stream);
+    tp_device *device = queue->device;
+    tp_lock(&tp_devices_lock);
+    int status = device->weights ? 0 : tp_upload_weights(device, params, queue->own_stream);
+    *weights = device->weights;
+    tp_unlock(&tp_devices_lock);
     tp_set_capture_mode(mode);
     tp_leave(entered);
-    *weights = queue->device->weights;
     return status;
 }
 

@@ -32,16 +32,6 @@ static int tp_forked(void) {
                                        "afresh, as multiprocessing's \"spawn\" does");
 }
 
-/* Before a driver takes its process-wide lock, which a thread of the parent may have held. */
-static int tp_claim_driver(void) {
-    /* One more than the generation of the process that came first. */
-    static atomic_uint owner;
-    if (owner && owner != tp_generation + 1)
-        return tp_forked();
-    owner = tp_generation + 1;
-    return 0;
-}
-
 static int tp_check_handle(const tp_model *model) {
     if (!model)
         return tp_fail(TVMPACK_BAD_ARGUMENT, "the handle is NULL");

@@ -17,9 +17,20 @@ typedef struct tp_device {
     void *weights;
 } tp_device;
 
-/* Guards the driver's opening and the list. */
-static tp_mutex tp_devices_lock = TP_MUTEX_INIT;
 static tp_device *tp_devices;
+
+/* Leaves `*value` as it is where the variable is not set. */
+static int tp_read_setting(const char *name, long least, long *value) {
+    char *text = tp_environment(name), *end = NULL;
+    if (!text)
+        return 0;
+    int status = 0;
+    if ((*value = strtol(text, &end, 10)) < least || *end)
+        status = tp_fail(TVMPACK_BAD_DEVICE, "%s must be a whole number from %ld up, not \"%.200s\"",
+                         name, least, text);
+    free(text);
+    return status;
+}
 
 static int tp_read_architecture(tp_device *device, bool portable) {
     char *extensions;
@@ -110,8 +121,10 @@ static int tp_inspect_stream(void *stream, void **context, void **id) {
     return 0;
 }
 
-static int tp_retain_locked(const tp_options *options, bool portable, tp_device **out) {
+static int tp_find_device(const tp_options *options, tp_device **out) {
     void *context = NULL, *id = NULL;
+    long portable = 0;
+    TP_TRY(tp_read_setting("TVMPACK_OPENCL_PORTABLE", 0, &portable));
     TP_TRY(tp_open_driver());
     TP_TRY(options->stream ? tp_inspect_stream(options->stream, &context, &id)
                            : tp_choose_device(options, &id));
@@ -120,7 +133,7 @@ static int tp_retain_locked(const tp_options *options, bool portable, tp_device 
         return tp_out_of_memory();
     tp_mutex_init(&device->lock);
     device->id = id;
-    int status = tp_read_architecture(device, portable);
+    int status = tp_read_architecture(device, portable != 0);
     for (; known; known = known->next)
         if (known->id == id && known->architecture == device->architecture &&
             (context ? known->context == context : known->made_context))
@@ -132,30 +145,16 @@ static int tp_retain_locked(const tp_options *options, bool portable, tp_device 
     else
         device->next = tp_devices, tp_devices = known = device;
     if (!status)
-        (*out = known)->users++;
+        *out = known;
     return status;
 }
 
-static int tp_retain_device(const tp_options *options, bool portable, tp_device **device) {
-    TP_TRY(tp_claim_driver());
-    tp_lock(&tp_devices_lock);
-    int status = tp_retain_locked(options, portable, device);
-    tp_unlock(&tp_devices_lock);
-    return status;
-}
-
-static void tp_release_device(tp_device *device) {
-    if (!device)
-        return;
-    tp_lock(&tp_devices_lock);
-    if (--device->users == 0) {
-        tp_device **link = &tp_devices;
-        while (*link != device)
-            link = &(*link)->next;
-        *link = device->next;
-        tp_free_device(device);
-    }
-    tp_unlock(&tp_devices_lock);
+static void tp_drop_device(tp_device *device) {
+    tp_device **link = &tp_devices;
+    while (*link != device)
+        link = &(*link)->next;
+    *link = device->next;
+    tp_free_device(device);
 }
 
 static int tp_allocate(const tp_device *device, uint64_t flags, uint64_t bytes, const char *purpose,

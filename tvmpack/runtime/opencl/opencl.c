@@ -5,6 +5,8 @@
 
 #include "device.c"
 
+#include "../gpu/devices.c"
+
 #include "cache.c"
 
 #include "programs.c"

@@ -2,19 +2,6 @@
 
 static const char tp_zeros[TP_COUNTER_BYTES];
 
-/* Leaves `*value` as it is where the variable is not set. */
-static int tp_read_setting(const char *name, long least, long *value) {
-    char *text = tp_environment(name), *end = NULL;
-    if (!text)
-        return 0;
-    int status = 0;
-    if ((*value = strtol(text, &end, 10)) < least || *end)
-        status = tp_fail(TVMPACK_BAD_DEVICE, "%s must be a whole number from %ld up, not \"%.200s\"",
-                         name, least, text);
-    free(text);
-    return status;
-}
-
 static int tp_choose_cache(tp_queue *queue, const char *folder) {
     if (!folder)
         queue->cache = tp_environment("TVMPACK_OPENCL_CACHE");
@@ -39,11 +26,10 @@ static int tp_queue_open(const tp_options *options, tp_queue **out) {
     if (!queue || !(queue->groups = calloc((size_t)tp_gpu.function_count, sizeof *queue->groups)) ||
         !(queue->sites = calloc((size_t)tp_gpu.node_count + 1, sizeof *queue->sites)))
         return tp_out_of_memory();
-    long portable = 0, cap = INT32_MAX;
-    TP_TRY(tp_read_setting("TVMPACK_OPENCL_PORTABLE", 0, &portable));
+    long cap = INT32_MAX;
     TP_TRY(tp_read_setting("TVMPACK_OPENCL_MAX_GROUP", 1, &cap));
     TP_TRY(tp_choose_cache(queue, options->opencl_cache));
-    TP_TRY(tp_retain_device(options, portable != 0, &queue->device));
+    TP_TRY(tp_retain_device(options, &queue->device));
     const tp_device *device = queue->device;
     queue->most_threads = (size_t)cap < device->most_threads ? (size_t)cap : device->most_threads;
     TP_TRY(tp_open_streams(queue, options->stream));

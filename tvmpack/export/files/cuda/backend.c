@@ -57,12 +57,16 @@ static int choose_gpu(tp_device *device, const char *which) {
     return 0;
 }
 
-static int upload_params(tp_device *device, const char *bytes) {
-    TP_TRY(tp_allocate(device, tp_params_bytes, &device->params));
-    TP_TRY(tp_write(device, device->params, bytes, tp_params_bytes));
-    CU(cuStreamSynchronize, device->stream);
+static int finish(tp_device *device) {
+    return check(driver.cuStreamSynchronize(device->stream), "cuStreamSynchronize");
+}
+
+static int clear(tp_device *device, tp_memory memory, int64_t bytes) {
+    CU(cuMemsetD8Async, (CUdeviceptr)memory, 0, (size_t)bytes, device->stream);
     return 0;
 }
+
+#include "gpu_memory.h"
 
 /* The GPU's context stays current on this thread until `tp_close`. */
 int tp_open(const char *params_path, const tp_options *options, tp_device **out) {
@@ -77,11 +81,7 @@ int tp_open(const char *params_path, const tp_options *options, tp_device **out)
     CU(cuMemHostAlloc, &fault, sizeof *device->fault, CU_MEMHOSTALLOC_DEVICEMAP);
     *(device->fault = fault) = 0;
     CU(cuMemHostGetDevicePointer, &device->fault_on_device, fault, 0);
-    char *params = NULL;
-    int status = tp_read_params(params_path, &params);
-    status = status ? status : upload_params(device, params);
-    tp_free_aligned(params);
-    TP_TRY(status);
+    TP_TRY(load_params(device, params_path));
 #ifdef TP_VENDOR_CALLS
     TP_TRY(open_vendors(device));
 #endif
@@ -132,9 +132,11 @@ int tp_allocate(TP_OPTIONAL tp_device *device, int64_t bytes, tp_memory *memory)
     return check(result, "cuMemAlloc");
 }
 
-void tp_release(TP_OPTIONAL tp_device *device, tp_memory memory) {
-    if (memory)
-        driver.cuMemFree((CUdeviceptr)memory);
+void tp_release(tp_device *device, tp_memory memory) {
+    if (!memory)
+        return;
+    forget_graph(device); /* which may hold its address */
+    driver.cuMemFree((CUdeviceptr)memory);
 }
 
 int tp_write(tp_device *device, tp_memory to, const void *from, int64_t bytes) {
@@ -146,7 +148,7 @@ int tp_write(tp_device *device, tp_memory to, const void *from, int64_t bytes) {
 int tp_read(tp_device *device, void *to, tp_memory from, int64_t bytes) {
     if (bytes)
         CU(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, (size_t)bytes, device->stream);
-    CU(cuStreamSynchronize, device->stream);
+    TP_TRY(finish(device));
     int32_t fault = *device->fault;
     *device->fault = 0;
     return fault ? tp_report_fault(fault % 4, device->layers.names[fault / 4]) : 0;
@@ -184,26 +186,6 @@ int tp_run(tp_device *device, const tp_entry *entry, const tp_memory *tensors, i
         if (size_bytes)
             memcpy(latest->sizes, sizes, size_bytes);
     }
-    return 0;
-}
-
-tp_memory tp_params(const tp_device *device) { return device->params; }
-
-/* The arena only grows, so a steady run allocates nothing. */
-int tp_reserve(tp_device *device, int64_t scratch_bytes, int count, const int64_t *bytes,
-               tp_memory *slots) {
-    int64_t start = TP_COUNTER_BYTES + tp_slot_bytes(scratch_bytes);
-    int64_t total = start + tp_slots_bytes(count, bytes);
-    if (total > device->arena_bytes) {
-        CU(cuStreamSynchronize, device->stream);
-        forget_graph(device);
-        tp_release(device, device->arena);
-        device->arena_bytes = 0;
-        TP_TRY(tp_allocate(device, total, &device->arena));
-        CU(cuMemsetD8Async, (CUdeviceptr)device->arena, 0, TP_COUNTER_BYTES, device->stream);
-        device->arena_bytes = total;
-    }
-    tp_place_slots(device->arena + start, count, bytes, slots);
     return 0;
 }
 

@@ -1,5 +1,5 @@
-/* Part of backend.c. cublas.h and cudnn.h come from the runtime of tvmpack's bundles, and this
- * gives them the little that they need of it. They open their libraries when the program runs. */
+/* Part of backend.c. vendor.h, cublas.h and cudnn.h come from the runtime of tvmpack's bundles, and
+ * this gives them the little that they need of it. They open their libraries at run time. */
 
 enum { kDLFloat = 2, kDLBfloat = 4 };
 typedef struct {
@@ -34,13 +34,6 @@ static struct {
 } tp_gpu = {.node_count = TP_VENDOR_CALLS};
 static int tp_cu_version;
 
-static void *tp_open_vendor_library(const char *const *names) {
-    void *library = NULL;
-    while (*names && !library)
-        library = dlopen(*names++, RTLD_NOW);
-    return library;
-}
-
 static int fill(void *to, unsigned char value, size_t bytes, void *stream) {
     return (int)driver.cuMemsetD8Async((CUdeviceptr)to, value, bytes, stream);
 }
@@ -53,9 +46,9 @@ TP_OPTIONAL static const struct { __typeof__(fill) *fill; } tp_cu = {fill};
 #define tp_begin_trace(run) 0
 #define tp_end_trace(run) 0
 #define tp_reaches_vendor(run, call) true
-#define TP_VENDOR_FIELD(field, symbol, ...) int (*field)(__VA_ARGS__);
-#define TP_VENDOR_FIND(field, symbol, ...) \
-    found = found && (field = (int (*)(__VA_ARGS__))dlsym(library, #symbol));
+#define tp_shared_library_open(file, loaded) dlopen(file, RTLD_NOW | (loaded ? RTLD_NOLOAD : 0))
+#define tp_shared_library_find (void (*)(void))dlsym
+#include "vendor.h"
 #ifdef TP_CUBLAS
 #include "cublas.h"
 #endif

@@ -142,11 +142,9 @@ static int clear(tp_device *device, tp_memory memory, int64_t bytes) {
     return tp_write(device, memory, zeros, bytes);
 }
 
-static int upload_params(tp_device *device, const char *bytes) {
-    TP_TRY(tp_allocate(device, tp_params_bytes, &device->params));
-    TP_TRY(tp_write(device, device->params, bytes, tp_params_bytes));
-    return check(clFinish(device->queue), "copying the weights");
-}
+static int finish(tp_device *device) { return check(clFinish(device->queue), "clFinish"); }
+
+#include "gpu_memory.h"
 
 int tp_open(const char *params_path, const tp_options *options, tp_device **out) {
     tp_device *device = *out = calloc(1, sizeof *device);
@@ -166,11 +164,8 @@ int tp_open(const char *params_path, const tp_options *options, tp_device **out)
     TP_TRY(check(result, "clCreateCommandQueue"));
     TP_TRY(tp_allocate(device, sizeof(int32_t), &device->fault));
     TP_TRY(clear(device, device->fault, sizeof(int32_t)));
-    char *params = NULL;
-    int status = tp_read_params(params_path, &params);
-    status = status ? status : upload_params(device, params);
-    tp_free_aligned(params);
-    return status ? status : tp_open_offloads(&device->offloads, device->queue);
+    TP_TRY(load_params(device, params_path));
+    return tp_open_offloads(&device->offloads, device->queue);
 }
 
 void tp_close(tp_device *device) {
@@ -254,24 +249,6 @@ int tp_read(tp_device *device, void *to, tp_memory from, int64_t bytes) {
 
 int tp_run(tp_device *device, const tp_entry *entry, const tp_memory *tensors, int64_t *sizes) {
     return entry->run(device, tensors, sizes);
-}
-
-tp_memory tp_params(const tp_device *device) { return device->params; }
-
-/* The arena only grows, so a steady run allocates nothing. */
-int tp_reserve(tp_device *device, int64_t scratch_bytes, int count, const int64_t *bytes,
-               tp_memory *slots) {
-    int64_t start = TP_COUNTER_BYTES + tp_slot_bytes(scratch_bytes);
-    int64_t total = start + tp_slots_bytes(count, bytes);
-    if (total > device->arena_bytes) {
-        tp_release(device, device->arena);
-        device->arena_bytes = 0;
-        TP_TRY(tp_allocate(device, total, &device->arena));
-        TP_TRY(clear(device, device->arena, TP_COUNTER_BYTES));
-        device->arena_bytes = total;
-    }
-    tp_place_slots(tp_at(device->arena, start), count, bytes, slots);
-    return 0;
 }
 
 static int report_refusal(const tp_device *device, cl_program program, const char *name) {

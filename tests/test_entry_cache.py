@@ -1,5 +1,6 @@
 """A model is lowered again only when something that it depends on changes, and then it is."""
 
+import errno
 import os
 import pickle
 import shutil
@@ -46,10 +47,10 @@ def write_large(folder, seed):
     onnx.save(large(seed), folder / "large.onnx", **options)
 
 
-def imported(folder, *settings, cache=True):
+def imported(folder, *settings):
     """Builds it, and gives the entries that had to be imported."""
     steps, jobs = [], load_jobs(folder / "recipe.yaml", settings=settings)
-    _, failures = build_all(jobs, Cache(cache), progress=lambda _, step: steps.append(step))
+    _, failures = build_all(jobs, Cache(), progress=lambda _, step: steps.append(step))
     assert not failures
     return [step.split()[1] for step in steps if step.startswith("importing")]
 
@@ -143,6 +144,24 @@ def test_more_functions_leave_it_lowered_and_change_no_byte(folder, run_cache):
         shutil.rmtree(run_cache / name)
     assert imported(folder, setting) == ["other", "large", "f"]
     assert contents(folder / "dist") == cached
+
+
+def test_the_params_are_the_same_from_another_file_system(folder, run_cache, monkeypatch):
+    real = type(folder).rename
+
+    def rename(path, target):
+        if path.suffix == ".params":
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return real(path, target)
+
+    write_large(folder, 3)
+    assert imported(folder)
+    moved = contents(folder / "dist")
+    monkeypatch.setattr(type(folder), "rename", rename)
+    for name in ("jobs", "notes"):
+        shutil.rmtree(run_cache / name)
+    assert imported(folder)
+    assert contents(folder / "dist") == moved
 
 
 def test_damaged_weights_are_made_again(folder, run_cache):

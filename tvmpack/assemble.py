@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tvmpack import bundle
 from tvmpack.cache.own_code import OwnCode
-from tvmpack.emit import build_systems, graph_json, header, manifest, params, plan, source
+from tvmpack.emit import build_systems, graph_json, handover, header, manifest, params, plan, source
+from tvmpack.integrity import Identity
 from tvmpack.job import Job
 from tvmpack.program import Program
 from tvmpack.toolchain import vendor
@@ -26,7 +27,9 @@ def write_bundle(
     own_code: OwnCode,
     folder: Path,
     report: Callable[[str], None],
+    keep: Callable[[str, Path], None] = lambda digest, path: None,
 ) -> params.ParamsLayout:
+    """`keep` is given the params while the library is being linked."""
     if program.offloads:
         report("compiling offloads")
     parts = vendor.build_parts(job, linker, program.regions)
@@ -36,14 +39,13 @@ def write_bundle(
     # Only what is cached gains by it, and no byte may depend on whether there is a cache.
     apart = source.may_be_apart(program, job.static) and not linker.driver.is_customised
     # Writing, hashing and the C compiler all leave the interpreter free.
-    with ThreadPoolExecutor(5) as background:
+    with ThreadPoolExecutor(6) as background:
         units = []
         if apart:
             runtime = source.runtime_text(program)
             units.append(background.submit(own_code.compile, "runtime_unit.c", runtime))
         weights = params.ParamsFile(program)
-        identity = background.submit(weights.identity)
-        written = background.submit(weights.write, folder / job.files.params)
+        written = background.submit(handover.place, weights, linker.work, folder / job.files.params)
         header_text = header.header_text(program)
         (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
         text = source.source_text(
@@ -51,6 +53,14 @@ def write_bundle(
         )
         main = background.submit(own_code.compile, "library.c", text, header_text, not job.static)
         small = background.submit(_compile_identity, program, weights.layout, linker)
+
+        def identify() -> Identity:
+            identity = weights.identity()
+            written.result()
+            keep(identity.sha256, folder / job.files.params)
+            return identity
+
+        identity = background.submit(identify)
 
         (folder / job.files.header).write_text(header_text, "utf-8")
         graphs = dict(job.files.graphs)
@@ -62,7 +72,6 @@ def write_bundle(
         compiled = [unit.result() for unit in (main, *units)]
         hidden = [*objects, small.result(), *parts.objects]
         needs = linker.link(job, compiled, hidden, exports, folder, parts.flags)
-        written.result()
     needs, compiler = _with_vendors(needs, parts), linker.driver.version()
     text = manifest.manifest_text(job, program, folder, compiler, needs, identity.result())
     (folder / bundle.MANIFEST).write_text(text, "utf-8")

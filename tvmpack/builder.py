@@ -120,6 +120,8 @@ class Builder:
                 return lookup.fingerprint(value)
             if request == "entries":
                 return lowered.result()
+            if request == "takes params":
+                return True
             if request == "entry":
                 return entries.add(*value)
             return math.ceil(self._cores / len(self._compiling))
@@ -144,11 +146,14 @@ class Builder:
                 self._compiling.remove(driver.work)
                 self._cache.put_kernels(made)
         from tvmpack.assemble import write_bundle
+        from tvmpack.emit import handover
 
         with bundle.replacing(job.out) as folder:
             own_code = OwnCode(linker, self._cache, lookup.key.tools)
-            program = entries.complete(program, driver.reads)
-            layout = write_bundle(job, program, objects, linker, own_code, folder, report)
+            program = entries.complete(handover.read(program, driver.work), driver.reads)
+            layout = write_bundle(
+                job, program, objects, linker, own_code, folder, report, lookup.keep_file
+            )
             driver.reads.forget_inside(str(driver.work))
             hub.forget_downloads(job, driver.reads)
             lookup.finish(folder, driver.reads)

@@ -22,6 +22,7 @@ from typing import IO, Any
 
 # These tasks import PyTorch, which must not find TVM imported without it.
 WITHOUT_TVM = ("translate_torch", "run_torch")
+ONNX = "tvmpack.compiler.frontends.onnx.importer"
 _TUNING = {
     "OPENBLAS_THREAD_TIMEOUT": "16",  # or its idle threads would spin after NumPy's import
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # or page faults would take longer than copies
@@ -38,7 +39,7 @@ _lock = threading.Lock()
 class _Server:
     def __init__(self, variables: Mapping[str, str], folder: str | None) -> None:
         self.modules: list[str] = []  # to import before the next fork
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._output, self._shown = tempfile.TemporaryFile(), 0  # noqa: SIM115
@@ -56,12 +57,18 @@ class _Server:
                 env=variables,
             )
 
+    def tell(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> None:
+        content = pickle.dumps(request)
+        message = len(content).to_bytes(8, "little") + content
+        with self._lock:
+            if rest := message[socket.send_fds(self._socket, [message], descriptors) :]:
+                self._socket.sendall(rest)
+
     def ask(self, request: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int | None:
         """None if it has ended, as it does when it is idle."""
         with self._lock:
             try:
-                socket.send_fds(self._socket, [b"?"], descriptors)
-                self._socket.sendall(pickle.dumps(request))
+                self.tell(request, descriptors)
                 reply: int = pickle.load(self._replies)
                 return reply
             except BaseException as error:  # its reply would pass for that of the next request
@@ -99,7 +106,6 @@ class Forked:
         without_tvm: bool,
     ) -> None:
         variables = _variables(environment)
-        self._status: int | None = None
         theirs, ours = os.pipe()
         self.requests = open(ours, "wb")  # noqa: SIM115  (until `end`)
         try:
@@ -124,21 +130,27 @@ class Forked:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
-    def end(self) -> int:
-        """Kills it if it still runs. Gives its exit code, or its signal below zero."""
-        if self._status is None:
-            pid, self._pid = self._pid, None
-            status = self._server.ask(("end", pid)) if pid else None
-            self._status = self._server.process.wait() if status is None else status
-            with suppress(BrokenPipeError):
-                self.requests.close()
-        return self._status
+    def status(self) -> int:
+        """Once it has closed its pipe: its exit code, or its signal below zero."""
+        pid, self._pid = self._pid, None
+        status = self._server.ask(("status", pid)) if pid else None
+        return self._server.process.wait() if status is None else status
+
+    def end(self) -> None:
+        """It does not wait for the system to take back the worker's memory."""
+        self.kill()
+        pid, self._pid = self._pid, None
+        if pid:
+            with suppress(OSError):
+                self._server.tell(("end", pid))
+        with suppress(BrokenPipeError):
+            self.requests.close()
 
 
-def start_early() -> None:
+def start_early(with_onnx: bool) -> None:
     """So that a worker's imports overlap with this process's."""
     with suppress(OSError):
-        _server_for(_variables(os.environ), None, False)
+        _server_for(_variables(os.environ), None, False).tell(("import", [ONNX] * with_onnx))
 
 
 def _variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack.dims import Dim, Measured, Shape, Symbol, leaves
@@ -297,9 +299,14 @@ class Weight:
 
 @dataclass(frozen=True)
 class KeptWeight(Weight):
-    """One whose `data` is empty until the cache fills it in, once the compiler is done."""
+    """One whose `data` is empty, since a file has it: the cache's, or the params at `offset`."""
 
     shape: tuple[int, ...]
+    offset: int = 0
+
+    def filled(self, content: memoryview) -> Weight:
+        data = np.frombuffer(content, self.data.dtype, math.prod(self.shape))
+        return Weight(self.name, data.reshape(self.shape), self.digest)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def call(
                 else:
                     _tell(process, answer(kind, value))
         except (EOFError, pickle.UnpicklingError):
-            message = ("crash", process.end())
+            message = ("crash", process.status())
         finally:
             process.end()
             _running.discard(process)

@@ -28,9 +28,13 @@ _KEYS = {
 _OTHER_SETTINGS = re.compile(r"FSSPEC_(?!S3_ENDPOINT_URL$)|AWS_((DEFAULT_)?PROFILE|USE_|IGNORE_)")
 
 
+def is_folder(url: str) -> bool:
+    return not re.search("://|::|^~|^(file|local):", url)
+
+
 def reader(url: str) -> tuple[Any, str] | None:
     """With the path that the URL has in it."""
-    if not re.search("://|::|^~|^(file|local):", url):
+    if is_folder(url):
         return _Folder(), url
     if (found := re.fullmatch(r"s3://([\w.-]+)/?([\w./-]*)", url)) and (settings := _settings()):
         return _Bucket(found[1], settings), found[2]

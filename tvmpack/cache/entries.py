@@ -55,15 +55,12 @@ class Entries:
 
     def complete(self, program: Program, reads: Reads) -> Program:
         """With the data of the weights that were found. What their entries once read is added."""
-        from tvmpack.program import KeptWeight, Weight
+        from tvmpack.program import KeptWeight
 
         def whole(weight: Weight) -> Weight:
-            if not isinstance(weight, KeptWeight):
-                return weight
-            import numpy as np
-
-            data = np.frombuffer(self._data[weight.digest], weight.data.dtype)
-            return Weight(weight.name, data.reshape(weight.shape), weight.digest)
+            if isinstance(weight, KeptWeight):
+                return weight.filled(self._data[weight.digest])
+            return weight
 
         for _, _, own in self._items.values():
             reads.update(own)

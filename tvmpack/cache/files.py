@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from tvmpack import messages
@@ -97,13 +98,17 @@ def _item(found: Signature) -> str:
     return f"notes/{digest_of(f'file {found[1:3]}')}"
 
 
-def file_digest(path: str | os.PathLike[str]) -> str:
-    """In large parts, since each must wait its turn if another thread is running Python."""
+def file_digest(path: str | os.PathLike[str], is_whole: Callable[[], bool] = lambda: True) -> str:
+    """The file may still be growing, until `is_whole`."""
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < _PART:
+        if is_whole() and os.fstat(file.fileno()).st_size < _PART:
             return digest_of(file.read())
+        # Large, since each must wait its turn if another thread is running Python.
         [part] = messages.new_buffers([_PART])
-        while count := file.readinto(part):
-            digest.update(part[:count])
-    return digest.hexdigest()
+        while True:
+            was_whole = is_whole()
+            while count := file.readinto(part):
+                digest.update(part[:count])
+            if was_whole:
+                return digest.hexdigest()

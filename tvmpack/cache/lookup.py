@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +20,7 @@ from tvmpack.cache.machine import Signature, digest_of
 from tvmpack.cache.reads import Reads
 from tvmpack.cache.record import Found, Made, Record
 from tvmpack.cache.shared import Cache
+from tvmpack.cache.store import Store
 from tvmpack.job import Job
 from tvmpack.toolchain.driver import Driver
 
@@ -41,6 +43,7 @@ class Lookup:
         self._note = f"notes/{digest_of(f'job {self.facts.folder} {job.name} {job.target_name}')}"
         self.met_damage = False
         self._found: Found = {}
+        self._kept: set[str] = set()
 
     @property
     def inputs(self) -> list[str]:
@@ -104,6 +107,12 @@ class Lookup:
         self._share(record, staged)
         self._write_note()
 
+    def keep_file(self, digest: str, path: Path) -> None:
+        """A large one of the new bundle, ahead of `finish`."""
+        if (store := self._cache.store) and self._cache.keeps_bundles:
+            with self._cache.writing():
+                self._keep_file(store, digest, path, lambda: None)
+
     def found_by(self, reads: Reads) -> Found:
         """The part of what `finish` found that these reads account for."""
         own = {kind: set(map(self.facts.real, getattr(reads, kind))) for kind in self._found}
@@ -143,10 +152,7 @@ class Lookup:
         """False if a part is missing or damaged, and then the old bundle stays."""
         try:
             with bundle.replacing(self._job.out) as staged, ThreadPoolExecutor(4) as background:
-                # A cluster's connection serves one at a time.
-                each: Any = background.map if source is self._cache.remote else map
-                list(each(lambda file: _fetch(file, source, staged / file.name), record.made))
-                check = background.submit(_check, record, staged).result
+                check = self._fetch_all(record, source, staged, background)
                 if source is not self._cache.store:
                     self._keep(record, staged, check)
                 check()
@@ -155,6 +161,31 @@ class Lookup:
             self.met_damage = True
             return False
         return True
+
+    def _fetch_all(
+        self, record: Record, source: Blobs, staged: Path, background: ThreadPoolExecutor
+    ) -> Callable[[], None]:
+        """Gives the means to wait until the copies have been checked."""
+        store, remote = self._cache.store, self._cache.remote
+        is_local = source is store or bool(remote and source is remote and remote.is_folder)
+        fetched = threading.Event()
+        # Such a copy only grows, so that its hash can follow close behind.
+        params = [f for f in record.made if is_local and f.name == self._job.files.params]
+        checks = [background.submit(_check, file, staged, fetched) for file in params]
+        try:
+            # A cluster's connection serves one at a time.
+            each: Any = background.map if source is remote and not is_local else map
+            list(each(lambda file: _fetch(file, source, staged / file.name), record.made))
+        finally:
+            fetched.set()
+        rest = [file for file in record.made if file not in params]
+        checks += [background.submit(_check, file, staged, fetched) for file in rest]
+
+        def wait() -> None:
+            for check in checks:
+                check.result()
+
+        return wait
 
     def _fitting(self, contents: Iterator[bytes]) -> Iterator[Record]:
         for record in filter(None, map(Record.parse, contents)):
@@ -192,11 +223,15 @@ class Lookup:
         if (store := self._cache.store) and self._cache.keeps_bundles and not self.not_kept:
             with self._cache.writing():
                 for file in sorted(record.made, key=lambda f: -(folder / f.name).stat().st_size):
-                    # One that is there is checked when it is next read, and then made again.
-                    if self.met_damage or not store.keeps(file.digest, folder / file.name):
-                        store.add_blob(file.digest, folder / file.name, check)
+                    self._keep_file(store, file.digest, folder / file.name, check)
                 check()
                 store.put(record.name, record.content)
+
+    def _keep_file(self, store: Store, digest: str, path: Path, check: Callable[[], None]) -> None:
+        # One that is there is checked when it is next read, and then made again.
+        if (self.met_damage and digest not in self._kept) or not store.keeps(digest, path):
+            store.add_blob(digest, path, check)
+            self._kept.add(digest)
 
     def _share(self, record: Record, folder: Path) -> None:
         """The record goes last, so that no other machine finds it without its files."""
@@ -242,8 +277,11 @@ def _fetch(file: Made, source: Blobs, path: Path) -> None:
     path.chmod(mode | (mode & 0o444) >> 2 if file.is_executable else mode)
 
 
-def _check(record: Record, folder: Path) -> None:
-    if any(file_digest(folder / file.name) != file.digest for file in record.made):
+def _check(file: Made, folder: Path, fetched: threading.Event) -> None:
+    path = folder / file.name
+    while not path.exists() and not fetched.wait(0.001):
+        pass
+    if not path.exists() or file_digest(path, lambda: fetched.wait(0.001)) != file.digest:
         raise _DamagedError
 
 

@@ -28,6 +28,10 @@ class Remote:
         self._opened: tuple[Any, str] | None = None
         self._failed: set[str] = set()
 
+    @property
+    def is_folder(self) -> bool:
+        return direct.is_folder(self._url)
+
     def connect(self) -> None:
         """Ahead of its first use, since fsspec and its back ends are slow to import."""
         self._read(lambda system, root: None, None)

@@ -26,7 +26,7 @@ def replay() -> bool:
     """True if the command is done, and its result printed."""
     try:
         note, now = _read(), time.time_ns()
-        if note["context"] != _context(note["variables"]) or _differs(
+        if note["context"] != _context(note["variables"]) or _changed(
             {**note["inputs"], **note["outputs"]}
         ):
             return False
@@ -45,17 +45,20 @@ def replay() -> bool:
     return True
 
 
-def expects_to_compile() -> bool:
-    """A guess, which decides only when the compiler's process starts."""
+def expected_changes() -> list[str] | None:
+    """The inputs known to have changed, or None if the cache may well have the result.
+
+    It is a guess, which decides only when the compiler's process starts, and what it imports first.
+    """
     options = {word.partition("=")[0] for word in sys.argv}
     if options & {"--help", "--cluster", "--remote-cache"} or "TVMPACK_REMOTE_CACHE" in os.environ:
-        return False
+        return None
     if "--no-cache" in options or not os.path.isdir(f"{cache_folder()}/{LAYOUT}/jobs"):
-        return True
+        return []
     try:
-        return _differs(_read()["inputs"])
+        return _changed(_read()["inputs"]) or None
     except (OSError, ValueError):
-        return False
+        return None
 
 
 def _read() -> Any:
@@ -66,8 +69,8 @@ def _read() -> Any:
     return json.loads(content)
 
 
-def _differs(signatures: dict[str, Signature]) -> bool:
-    return any(machine.signature(p)[: len(old) or None] != old for p, old in signatures.items())
+def _changed(signatures: dict[str, Signature]) -> list[str]:
+    return [p for p, old in signatures.items() if machine.signature(p)[: len(old) or None] != old]
 
 
 def leave_note(

@@ -10,10 +10,10 @@ def main() -> None:
     if sys.argv[1:2] != ["build"] or not shortcut.replay():
         gc.set_threshold(20_000)  # imports make many objects, and little garbage
         sys.setswitchinterval(0.001)  # a thread that hashes or copies needs Python only briefly
-        if sys.argv[1:2] == ["build"] and shortcut.expects_to_compile():
+        if sys.argv[1:2] == ["build"] and (changed := shortcut.expected_changes()) is not None:
             from tvmpack.forking import start_early
 
-            start_early()
+            start_early(with_onnx=any(".onnx" in path for path in changed))
         from tvmpack.cli import app
 
         try:

@@ -40,12 +40,18 @@ def main(descriptor: int) -> NoReturn:
     workers = set[int]()
     _import(_ALWAYS, imports)
     while select.select([channel], [], [], None if workers else _IDLE_SECONDS)[0]:
-        mark, descriptors, *_ = socket.recv_fds(channel, 1, 3)
-        if not mark:
+        size, descriptors, *_ = socket.recv_fds(channel, 8, 3)
+        if not size:
             break
-        with channel.makefile("rb") as stream:
-            kind, *values = pickle.load(stream)
+        content = channel.recv(int.from_bytes(size, "little"), socket.MSG_WAITALL)
+        kind, *values = pickle.loads(content)
+        if kind == "import":
+            _import(values[0], imports)
+            continue
         if kind == "end":
+            _end(values[0], workers)
+            continue
+        if kind == "status":
             reply = _end(values[0], workers)
         elif values[0] or _is_current(imports):  # the first says that it was started for this
             workers.add(reply := _fork(channel, descriptors, imports, *values[1:]))

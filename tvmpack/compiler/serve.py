@@ -21,12 +21,12 @@ from tvmpack.cache.watch import watching
 from tvmpack.compiler import parent
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.errors import CompileError, InternalError, TvmpackError
-from tvmpack.forking import WITHOUT_TVM
+from tvmpack.forking import ONNX, WITHOUT_TVM
 from tvmpack.job import PythonSource
 
 # Those of these that a worker imports, the next one finds imported. None runs the user's code.
 _SLOW_IMPORTS = (
-    "tvmpack.compiler.frontends.onnx.importer",
+    ONNX,
     "tvm",
     "tvmpack.compiler.codegen",
     "tvmpack.compiler.frontends.python.importer",

@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tvmpack.compiler import dump, entry_cache
+from tvmpack.compiler import dump, entry_cache, parent
 from tvmpack.compiler.choices import Choices, Layers, Settings, for_layers
 from tvmpack.compiler.frontends import import_entry
 from tvmpack.compiler.ir.graph import Foreign, Graph
@@ -19,6 +19,7 @@ from tvmpack.compiler.lower import ProgramBuilder
 from tvmpack.compiler.offload import Placer
 from tvmpack.compiler.offload.code import RegionCall
 from tvmpack.compiler.tuned import Tuned
+from tvmpack.emit import handover
 from tvmpack.errors import CompileError, InputError, suggest
 from tvmpack.job import EntrySpec, GpuTarget, Job
 from tvmpack.program import Placement, Program, Region
@@ -35,7 +36,8 @@ BackEnd = Callable[
 
 def compile_job(job: Job, work: Path, report: Report) -> tuple[Program, list[Path]]:
     """The program, and its kernels' object files in `work`."""
-    return _translate(job, back_end(job, work, report), report)
+    program, objects = _translate(job, back_end(job, work, report), report)
+    return handover.write(program, work) if parent.ask("takes params", None) else program, objects
 
 
 def export_job(job: Job, report: Report) -> tuple[Program, list[list[str]]]:

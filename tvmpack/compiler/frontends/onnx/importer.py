@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import onnx
@@ -42,10 +43,18 @@ def import_onnx(spec: EntrySpec, dimensions: Dimensions | None = None) -> Graph:
     assert isinstance(spec.source, OnnxSource | HubSource)
     where = spec.places.get("source", "")
     model = onnx_file.read(onnx_file.locate(spec.source, where), where)
-    digest = model_digest(model)
-    inline_functions(model)
-    importer = _Importer(model, spec)
-    importer.graph.model.digest = digest
+    with ThreadPoolExecutor(1) as background:
+        digest = background.submit(model_digest, model)
+        if model.functions:
+            digest.result()  # it is of the model as it came
+            inline_functions(model)
+        graph = _imported(_Importer(model, spec), dimensions)
+    graph.model.digest = digest.result()
+    return graph
+
+
+def _imported(importer: _Importer, dimensions: Dimensions | None) -> Graph:
+    spec, where = importer.spec, importer.spec.places.get("source", "")
     try:
         return importer.run(dimensions)
     except InvalidModel as error:

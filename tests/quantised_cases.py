@@ -140,6 +140,7 @@ CASES = {
     "batched": dense([2, 5, 24], [2, 24, 17], 30, axis=None),
     "transposed": dense([10, 7], [19, 10], 30, op="Gemm<transA=1, transB=1>", axis=0),
     "asymmetric": dense([5, 32], [32, 16], 90, dtype="uint8", zero=20),
+    "wide_depthwise": convolution([1, 5, 10, 10], [5, 1, 9, 9], "group=5", spread=200),
     "one_word": convolution([1, 3, 4, 5], [8, 3, 1, 1], ""),
     "linear_conv": linear_conv(),
     "dynamic_conv": dynamic_conv(),

@@ -32,6 +32,10 @@ def check(library, name):
         support.assert_close(library[name](feed), *reference.run(None, feed), tolerance)
 
 
+def on_arm(cpu):
+    return [support.require_program("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu]
+
+
 def packings(bundle):
     return set(re.findall(r"packed as ([\w+]+)", (bundle / "recipe.plan.json").read_text()))
 
@@ -86,9 +90,8 @@ def test_wider_x86(cpu, flag, tmp_path):
 def test_arm_with_and_without_dot_products(tmp_path):
     names, cpus = [*FEW, "asymmetric"], ["cortex-a53", "cortex-a76"]
     bundle = built(tmp_path, names, "llvm -mtriple=aarch64-linux-gnu", cpus=cpus)
-    qemu = [support.require_program("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", "-cpu"]
     for cpu in cpus:
-        library = open_library(bundle, 1, [*qemu, cpu])
+        library = open_library(bundle, 1, on_arm(cpu))
         for name in names:
             check(library, name)
 
@@ -98,6 +101,16 @@ def test_as_c(tmp_path):
     tree = exported.export(tmp_path, {name: CASES[name].model for name in names}).make()
     for name in names:
         tree.check_case(name, CASES[name], tolerance=0)
+
+
+def test_as_c_for_arm(tmp_path):
+    case, cpus = CASES["small_weights"], ["cortex-a53", "cortex-a76"]
+    tree = exported.export(
+        tmp_path, {"f": case.model}, "llvm -mtriple=aarch64-linux-gnu", cpus=cpus
+    )
+    tree.make(f"CC={support.require_program('aarch64-linux-gnu-gcc')}")
+    for cpu in cpus:
+        tree.check_case("f", case, tolerance=0, program=[*on_arm(cpu), "./run"])
 
 
 @pytest.mark.parametrize(("run", "signed"), [(1, False), (2, False), (2, True), (4, True)])

@@ -10,7 +10,8 @@ from tvmpack.program import CpuLevel
 from tvmpack.triple import Triple
 
 _X86 = ("ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw")
-_VNNI = ("avxvnni", "avx512vnni")
+_CPUID = "({ unsigned a = 0, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d); a >> 4 & 1; })"
+_HEADERS = {"getauxval": "sys/auxv.h", "__get_cpuid": "cpuid.h"}
 _AT_HWCAP = "getauxval(AT_HWCAP) >> {} & 1"
 # The features that the kernels gain from: each one's flag, and its test.
 _FEATURES: dict[str, dict[str, tuple[str, str]]] = {
@@ -20,7 +21,8 @@ _FEATURES: dict[str, dict[str, tuple[str, str]]] = {
         },
         # Older compilers have no test for it, but it came before FMA.
         "f16c": ("-mf16c", '__builtin_cpu_supports("fma")'),
-        **{name: (f"-m{name}", f'__builtin_cpu_supports("{name}")') for name in _VNNI},
+        "avxvnni": ("-mavxvnni", _CPUID),  # Clang had the flag long before a test
+        "avx512vnni": ("-mavx512vnni", '__builtin_cpu_supports("avx512vnni")'),
         "avx512bf16": ("-mavx512bf16", '__builtin_cpu_supports("avx512bf16")'),
     },
     "aarch64": {
@@ -63,8 +65,9 @@ def distinct_cpus(
 
 def chooser(cpus: Sequence[Cpu]) -> Iterator[str]:
     """The definition of `tp_choose_level`."""
-    if any("getauxval" in test for cpu in cpus for test in cpu.tests):
-        yield "#include <sys/auxv.h>\n"
+    for function, header in _HEADERS.items():
+        if any(function in test for cpu in cpus for test in cpu.tests):
+            yield f"#include <{header}>\n"
     yield "int tp_choose_level(int *level) {"
     for number, cpu in enumerate(cpus):
         if not cpu.tests:

@@ -21,9 +21,10 @@ from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.quads import GROUP, QUAD, Quads
 from tvmpack.compiler.ir.steps import Stage
+from tvmpack.compiler.passes.grid import MAX_STEPS
 from tvmpack.compiler.passes.integer_winograd import transformed
 from tvmpack.compiler.passes.pairs import on_pairs
-from tvmpack.compiler.passes.requantise import BYTES
+from tvmpack.compiler.passes.requantise import BYTES, MAX_NEAREST, nearest
 from tvmpack.compiler.passes.words import (
     Words,
     as_words,
@@ -82,9 +83,16 @@ def _is_narrow(expr: Expr) -> bool:
 
 
 def _widened(_: Expr, expr: Expr) -> Expr:
-    if not _is_narrow(expr):
+    """For a sum that is no matrix product. A short one, as of a depthwise filter, fits floats."""
+    if expr.op != "reduce" or not _is_narrow(expr.args[0]):
         return expr
-    return ir.cast(expr.args[0], "int32") * ir.cast(expr.args[1], "int32")
+    source, weights = expr.args[0].args
+    short = dims.at_most(ir.extent_of(expr.axes) * 255 * MAX_STEPS, MAX_NEAREST)
+    dtype = "float32" if short else "int32"
+    wide = ir.constant_buffer(weights.data.name, weights.data.data.astype(dtype))
+    term = ir.cast(source, dtype) * ir.node("load", dtype, indices=weights.indices, data=wide)
+    total = ir.reduce_over("add", expr.axes, term)
+    return nearest(total) if short else total
 
 
 def _packed(product: Contraction, stage: Stage, costs: _Costs, words: Words) -> Expr | None:

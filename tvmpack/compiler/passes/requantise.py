@@ -19,6 +19,7 @@ BYTES = ("uint8", "int8")
 _QUANTISED = (*BYTES, "uint16", "int16")
 # Adding this rounds a small number to a whole one, which is then in the sum's lowest bits.
 _ROUNDER = 1.5 * 2**23
+MAX_NEAREST = 2**22
 _ROUNDER_BITS = int(np.float32(_ROUNDER).view("int32"))
 
 
@@ -31,8 +32,8 @@ class Quantiser(NamedTuple):
 
     def stored(self) -> Expr:
         """Saturated as integers, which CPUs do as they narrow them. NaN becomes the least."""
-        limits, sum_ = np.iinfo(self.dtype), _at_least(self.steps, -_ROUNDER / 2) + _ROUNDER
-        whole = ir.node("bits", "int32", (sum_,)) + (self.zero - _ROUNDER_BITS)
+        limits = np.iinfo(self.dtype)
+        whole = nearest(_at_least(self.steps, -MAX_NEAREST)) + self.zero
         return ir.cast(ir.apply("min", ir.apply("max", whole, limits.min), limits.max), self.dtype)
 
     def in_floats(self, zero: int) -> Expr:
@@ -42,6 +43,11 @@ class Quantiser(NamedTuple):
         clamped = ir.select(ir.apply("lt", above, high), above, high)
         # Not `round`, which older CPUs have no instruction for.
         return clamped + _ROUNDER - (_ROUNDER + zero - own)
+
+
+def nearest(value: Expr) -> Expr:
+    """As an int32, with ties to even. Above MAX_NEAREST it is only sure to be that or more."""
+    return ir.node("bits", "int32", (value + _ROUNDER,)) - _ROUNDER_BITS
 
 
 def _at_least(value: Expr, low: float) -> Expr:

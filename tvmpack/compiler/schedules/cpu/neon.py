@@ -31,7 +31,7 @@ _ON_WORDS = {
         "addp $0.4s, $1.4s, $2.4s",
         "vpadd.i32 ${0:e}, ${1:e}, ${1:f}; vpadd.i32 ${0:f}, ${2:e}, ${2:f}",
     ),
-    **{f"dot_lane{i}": (_ADDING, f"sdot $0.4s, $2.16b, $3.4b[{i}]", "") for i in range(4)},
+    **{f"lane{i}": (_ADDING, f"sdot $0.4s, $2.16b, $3.4b[{i}]", "") for i in range(4)},
 }
 
 

@@ -23,7 +23,7 @@ class SignedDot(QuadDot):
     """`sdot`, by lane: one load gives a row four steps."""
 
     def add(self, total: Value, left: Value, column: Value) -> Value:
-        return on_words("dot_lane0", total, column, left)
+        return on_words("lane0", total, column, left)
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code, whole = scope.code, count - count % _LANES if at.left_step == QUAD else 0
@@ -36,7 +36,7 @@ class SignedDot(QuadDot):
             for k, v in places:
                 upcoming = next(loads, None)
                 for left, cells in zip(lefts, sums, strict=True):
-                    cells[v].set(on_words(f"dot_lane{k}", cells[v].get(), column, left))
+                    cells[v].set(on_words(f"lane{k}", cells[v].get(), column, left))
                 column = upcoming
         super().steps(scope, sums, at.after(whole), count - whole)
 

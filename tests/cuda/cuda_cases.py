@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 from kernel_cases import CASES as COMMON
-from kernel_cases import SAME, Case, case, convolution, dense
+from kernel_cases import SAME, Case, attention, case, convolution, dense
 from support import assert_close, model, normal, reference
 
 import tvmpack
@@ -34,6 +34,18 @@ def embeddings():
     text = f"g (int64[3,n,4] ids) => (float[n,3,12] y) {{ {body} }}"
     feeds = [{"ids": np.random.default_rng(n).integers(-11, 11, (3, n, 4))} for n in (1, 9)]
     return Case(model(text, one=[1], **tables, **numbers), feeds)
+
+
+def projections():
+    """Three products of one tensor, each with an epilogue of its own."""
+    body = """
+        p = MatMul(x, u)  q = MatMul(x, v)  r = MatMul(x, w)
+        biased = Add(p, b)  clipped = Relu(q)
+        t = Transpose(r)  near = Sub(biased, clipped)
+        left = MatMul(near, t)  y = MatMul(left, near)
+    """
+    weights = {name: normal(24, 20, seed=seed) for seed, name in enumerate("uvw")}
+    return case(body, {"x": ["m", 24]}, sizes("m", (1,), (37,)), b=normal(20), **weights)
 
 
 PRODUCTS = sizes(
@@ -73,6 +85,8 @@ CASES = {
     "broadcast": case("s = Mul(x, b)  y = Tanh(s)", {"x": list("mn"), "b": ["n"]}, MATRICES),
     "open_transpose": case("y = Transpose(x)", {"x": list("mn")}, sizes("mn", (64, 36), (7, 5))),
     "embeddings": embeddings(),
+    "projections": projections(),
+    "long_attention": attention(1, 150, 1, 40),
 }
 
 

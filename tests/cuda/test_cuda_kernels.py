@@ -19,7 +19,7 @@ PRODUCTS = [
     "stem", "pointwise", "winograd_symbolic", "dilated", "grouped", "depthwise", "odd_dense",
     "vector_matrix", "rows_by_rows", "rows_by_columns", "columns_by_columns",
     "large_dense", "few_rows",
-    "deep_convolution", "attention", "attention_symbolic",
+    "deep_convolution", "attention", "attention_symbolic", "long_attention", "projections",
 ]  # fmt: skip
 
 

@@ -7,7 +7,7 @@ no graphs. `schedules/gpu/device/chain.h` says how the stages wait for each othe
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,17 +44,28 @@ class _Stage(NamedTuple):
 
 
 def with_chains(
-    entry: Entry, variants: Sequence[Sequence[gpu.Variant]], functions: list[DeviceFunction]
-) -> Entry:
-    """The chains' functions are added to `functions`."""
+    entries: Sequence[Entry],
+    variants: Sequence[Sequence[gpu.Variant]],
+    functions: list[DeviceFunction],
+) -> tuple[Entry, ...]:
+    """The chains' functions are added to `functions`, each once."""
+    numbers: dict[Hashable, int] = {}
+    return tuple(
+        replace(
+            entry, chains=tuple(_chain(p, functions, numbers) for p in _pieces(entry, variants))
+        )
+        for entry in entries
+    )
+
+
+def _pieces(entry: Entry, variants: Sequence[Sequence[gpu.Variant]]) -> list[Sequence[_Stage]]:
     if entry.placement or entry.flow:
-        return entry
+        return []
     stages = [_stage(position, call, variants) for position, call in enumerate(entry.calls)]
     groups = itertools.groupby(stages, lambda stage: stage and stage.variant.grid.threads)
     runs = [[stage for stage in group if stage] for _, group in groups]
     # The driver compiles each distinct chain, so a length that the layers repeat with is best.
-    pieces = min((list(_cut(runs, length)) for length in reversed(LENGTHS)), key=_distinct_stages)
-    return replace(entry, chains=tuple(_chain(piece, functions) for piece in pieces))
+    return min((list(_cut(runs, length)) for length in reversed(LENGTHS)), key=_distinct_stages)
 
 
 def _stage(position: int, call: Call, variants: Sequence[Sequence[gpu.Variant]]) -> _Stage | None:
@@ -85,7 +96,9 @@ def _distinct_stages(pieces: Sequence[Sequence[_Stage]]) -> int:
     return sum(map(len, {tuple(stage.variant.name for stage in piece) for piece in pieces}))
 
 
-def _chain(stages: Sequence[_Stage], functions: list[DeviceFunction]) -> Chain:
+def _chain(
+    stages: Sequence[_Stage], functions: list[DeviceFunction], numbers: dict[Hashable, int]
+) -> Chain:
     # Each buffer among its arguments makes a launch dearer.
     tensors = list(dict.fromkeys(tensor for stage in stages for tensor in stage.call.tensors))
     places = [[tensors.index(tensor) for tensor in stage.call.tensors] for stage in stages]
@@ -93,16 +106,12 @@ def _chain(stages: Sequence[_Stage], functions: list[DeviceFunction]) -> Chain:
     threads = variants[0].grid.threads
     shared = max(4, *(variant.grid.shared_bytes for variant in variants))
 
-    def function(number: int) -> DeviceFunction:
+    likeness = tuple((v.name, tuple(own)) for v, own in zip(variants, places, strict=True))
+    if (number := numbers.setdefault(likeness, len(functions))) == len(functions):
         name = f"chain{number}"
         parts = [(v.body, v.code, own) for v, own in zip(variants, places, strict=True)]
         source = gpu.device_source("chain.h") + "\n" + chain_text(name, parts, threads, shared)
-        return DeviceFunction(name, number, threads, shared, source, needs_nvidia=True)
-
-    alike = (f for f in functions if f.name.startswith("chain"))
-    number = next((f.unit for f in alike if f == function(f.unit)), len(functions))
-    if number == len(functions):
-        functions.append(function(number))
+        functions.append(DeviceFunction(name, number, threads, shared, source, needs_nvidia=True))
     blocks = dims.total(stage.launch.blocks * stage.launch.divisions for stage in stages)
     zeros = tuple(dict.fromkeys(zero for stage in stages for zero in stage.zeros if zero != 0))
     aligned = {own[i] for s, own in zip(stages, places, strict=True) for i in s.launch.aligned}

@@ -26,7 +26,7 @@ def schedule_kernels(
     every = (variant for own in variants for variant in own)
     functions = [device_function(variant, unit) for unit, variant in enumerate(every)]
     launched = with_launches(program, bodies, variants, functions).entries
-    entries = tuple(with_chains(entry, variants, functions) for entry in launched)
+    entries = with_chains(launched, variants, functions)
     prelude = gpu.prelude("opencl")
     device = DeviceCode(tuple(functions), (), "OpenCL C", (1, 2), False, "opencl", prelude)
     return replace(program, entries=entries, device=device)

@@ -92,7 +92,7 @@ def lower(
         with for_layers(wanted) as layers:
             for part in (graph, *graph.bodies):
                 if job.gpu:
-                    optimise_for_gpu(part, job.opt_level, job.gpu.libraries)
+                    optimise_for_gpu(part, job.opt_level, job.gpu)
                 else:
                     optimise(
                         part, job.opt_level, [level.machine for level in levels], spec.precision

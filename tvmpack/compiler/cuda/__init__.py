@@ -21,7 +21,7 @@ FUNCTIONS_PER_UNIT = 8
 # The runtime knows these by their numbers.
 _BUILT_IN = [
     DeviceFunction(name, 0, 256, 0, headers=("strided",))
-    for name in ("tp_copy_strided", "tp_pad_rows")
+    for name in ("tp_copy_strided", "tp_pad_rows", "tp_pause")
 ]
 
 
@@ -49,7 +49,7 @@ def compile_kernels(
     functions = _BUILT_IN + [
         device_function(variant, unit) for unit, group in enumerate(groups) for variant in group
     ]
-    units = [_unit(group, first=group is groups[0]) for group in groups]
+    units = [_unit([f for f in functions if f.unit == unit]) for unit in range(len(groups))]
     images = _compile(units, target, compiler, report)
     device = DeviceCode(
         tuple(functions),
@@ -72,11 +72,10 @@ def _in_groups(variants: list[gpu.Variant]) -> list[list[gpu.Variant]]:
     return [variants[start : start + FUNCTIONS_PER_UNIT] for start in starts]
 
 
-def _unit(variants: Sequence[gpu.Variant], first: bool) -> _Unit:
-    for_hopper = any(variant.grid.views for variant in variants)
-    more = ["strided"] * first + ["hopper"] * for_hopper
-    parts = [gpu.prelude("cuda"), *map(_header, more), *(v.source for v in variants)]
-    return _Unit("\n".join(parts), for_hopper)
+def _unit(functions: Sequence[DeviceFunction]) -> _Unit:
+    headers = dict.fromkeys(name for function in functions for name in function.headers)
+    parts = [gpu.prelude("cuda"), *map(_header, headers), *(f.source for f in functions)]
+    return _Unit("\n".join(filter(None, parts)), "hopper" in headers)
 
 
 def _compile(

@@ -168,8 +168,11 @@ def _tabulated(producer: Stage, user: Stage) -> Stage | None:
     return _inlined(producer, user, read)
 
 
-def fuse_attention(graph: Graph) -> None:
-    """Join product, row computation and product, so that the scores never leave the cache."""
+def fuse_attention(graph: Graph, suits: Callable[[Stage, Stage], bool] | None = None) -> None:
+    """Join product, row computation and product, so that the scores never leave the cache.
+
+    `suits` may refuse a fused stage. It also gets the middle one.
+    """
     readers = graph.readers()
     producers = {stage.out: stage for stage in graph.stages}
 
@@ -186,7 +189,7 @@ def fuse_attention(graph: Graph) -> None:
             continue
         for first in filter(None, (private(buffer, middle) for buffer in middle.reads)):
             fused = _attention(first, middle, last)
-            if fused is not None:
+            if fused is not None and (suits is None or suits(fused, middle)):
                 last.expr, last.origins = fused.expr, fused.origins
                 break
     graph.remove_dead_steps()

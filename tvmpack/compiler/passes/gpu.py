@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 
 from tvmpack import dims
+from tvmpack.compiler import choices
 from tvmpack.compiler.dump import pass_runner
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
-from tvmpack.compiler.ir.contraction import Contraction, any_product, is_move
+from tvmpack.compiler.ir.contraction import Contraction, any_product, is_move, recognise_attention
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.passes import vendor
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
-from tvmpack.compiler.passes.fuse import fuse_producers, inline_moves
+from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_moves
 from tvmpack.compiler.passes.layout import choose_layouts
 from tvmpack.compiler.passes.pack import rearrange_constants
+from tvmpack.compiler.passes.siblings import join_siblings
 from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
+from tvmpack.compiler.schedules.gpu.attention import fitting_shapes
 from tvmpack.compiler.schedules.gpu.loops import SHORT
+from tvmpack.compiler.schedules.gpu.machine import Gpu, gpu_for
 from tvmpack.compiler.schedules.gpu.operands import PACKING
 from tvmpack.compiler.schedules.gpu.products import tiled_product
+from tvmpack.job import GpuTarget
 
 # From this depth, threads that share a matrix-vector product read it best along the depth.
 MIN_PACKED_DEPTH = 32
+# With more scores, the launches that fused attention saves no longer count, and large tiles win.
+MOST_FUSED_SCORES = 1 << 23
 
 
-def optimise_for_gpu(graph: Graph, opt_level: int, libraries: Collection[str]) -> None:
-    across_operators, run = opt_level >= 1, pass_runner(graph)
+def optimise_for_gpu(graph: Graph, opt_level: int, target: GpuTarget) -> None:
+    across_operators, run, libraries = opt_level >= 1, pass_runner(graph), target.libraries
     graph.remove_dead_steps()
     if across_operators:
         run(choose_layouts)
@@ -41,11 +49,16 @@ def optimise_for_gpu(graph: Graph, opt_level: int, libraries: Collection[str]) -
     if across_operators:
         run(_fuse_into_concatenations)
     run(_inline_padding, across_operators)
+    # An OpenCL device may have no shared memory for the scores.
+    if opt_level >= 2 and target.kind == "cuda" and "cublas" not in libraries:
+        run(fuse_attention, partial(_attention_suits, gpu_for(target.architectures)))
     run(_recompute_tables)
     run(flatten_and_drop_copies)
     run(fold_scales_into_weights)
     if "cublas" in libraries:
         run(vendor.hand_products_to_cublas)
+    if opt_level >= 2:
+        run(join_siblings)
     run(_pack_weights)
 
 
@@ -95,17 +108,31 @@ def _inline_padding(graph: Graph, across_operators: bool) -> None:
     graph.remove_dead_steps()
 
 
+def _attention_suits(gpu: Gpu, fused: Stage, middle: Stage) -> bool:
+    attention = recognise_attention(fused.nest.expr, fused.nest.loops)
+    if not attention or middle.out.dtype != attention.output.right.dtype:
+        return False
+    if not fitting_shapes(attention, gpu):
+        return False
+    default = "fused" if dims.estimate(middle.out.size) <= MOST_FUSED_SCORES else "apart"
+    return choices.of_layer(fused).pick("attention", default, ["fused", "apart"]) == "fused"
+
+
 def _recompute_tables(graph: Graph) -> None:
     """A row's elements are computed again wherever they are read, so rows may have any length."""
 
-    def edit(_: Expr, expr: Expr) -> Expr:
-        if expr.op != "at":
+    def edit(kept: Collection[Expr], old: Expr, expr: Expr) -> Expr:
+        if expr.op != "at" or old.args[0] in kept:
             return expr
         (table,) = expr.args
         return ir.substitute(table.args[0], {table.axes[0]: expr.indices[0]})
 
     for stage in graph.stages:
-        stage.expr = ir.Rewriter(edit=edit)(stage.expr)
+        kept, nest = [], stage.nest if ir.find(stage.expr, "table") else None
+        if nest and (attention := recognise_attention(nest.expr, nest.loops)):
+            stage.become(nest)
+            kept = [attention.scores_table, attention.output.left.args[0]]
+        stage.expr = ir.Rewriter(edit=partial(edit, kept))(stage.expr)
 
 
 def _pack_weights(graph: Graph) -> None:

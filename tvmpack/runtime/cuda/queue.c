@@ -248,6 +248,10 @@ static int tp_queue_start_timer(tp_queue *queue) {
     for (int i = 0; i < 2; i++)
         if (!queue->timer[i])
             TP_CU(make_event(&queue->timer[i], 0), "timing a kernel");
+    /* Else the time would include the host's work of launching, which is longer than many kernels. */
+    void *never = NULL, *arguments[] = {&never, &(int32_t){12000}};
+    void *pause = queue->device->functions[TP_PAUSE_FUNCTION];
+    TP_CU(launch(pause, 1, 1, 1, 256, 1, 1, 0, queue->stream, arguments, NULL), "timing a kernel");
     return tp_cu_check(tp_cu.record_event(queue->timer[0], queue->stream), "timing a kernel");
 }
 

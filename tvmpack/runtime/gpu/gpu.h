@@ -26,7 +26,7 @@ typedef struct {
     const char *name;
     int32_t unit, threads, shared_bytes;
 } tp_device_function;
-enum { TP_COPY_FUNCTION, TP_PAD_FUNCTION };
+enum { TP_COPY_FUNCTION, TP_PAD_FUNCTION, TP_PAUSE_FUNCTION };
 
 typedef struct {
     int32_t architecture;

@@ -8,9 +8,12 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices, of_kernel
+from tvmpack.compiler.ir.contraction import recognise_attention
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.ir.procedure import Procedure
 from tvmpack.compiler.schedules.gpu.alignment import Alignment
+from tvmpack.compiler.schedules.gpu.attention import plan_attention
 from tvmpack.compiler.schedules.gpu.heading import function_text
 from tvmpack.compiler.schedules.gpu.hopper import plan_hopper
 from tvmpack.compiler.schedules.gpu.loops import plan_loops
@@ -88,10 +91,17 @@ def schedule(
 def _plans(body: KernelBody | Procedure, gpu: Gpu, exact: bool) -> list[Plan]:
     if isinstance(body, Procedure):
         return [Plan(partial(write_procedure, body))]
+    # Each tier of OpenCL has choices of its own, and the last has none.
+    choices = of_kernel() if gpu.shared_bytes else Choices()
+    if attention := recognise_attention(body.nest.expr, body.nest.loops):
+        return plan_attention(body, attention, gpu, exact, choices)
     product = tiled_product(body.nest)
     if product is None or not gpu.shared_bytes:
-        return plan_loops(body, gpu)
-    return plan_hopper(body, product, gpu, exact) + plan_matmul(body, product, gpu, exact)
+        return plan_loops(body, gpu, choices)
+    plans = plan_hopper(body, product, gpu, exact, choices)
+    # What only other GPUs would run cannot be measured on this one.
+    is_settled = any(all(zero == 0 for zero in plan.zeros) for plan in plans)
+    return plans + plan_matmul(body, product, gpu, exact, Choices() if is_settled else choices)
 
 
 def _variants(

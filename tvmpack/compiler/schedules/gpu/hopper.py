@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction
 from tvmpack.compiler.ir.expr import Expr
@@ -36,7 +37,9 @@ _SHORT_DEPTH = 768
 _PAD_FROM_USES, _PAD_FLOATS_FROM_DEPTH = 192, 64
 
 
-def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -> list[Plan]:
+def plan_hopper(
+    body: KernelBody, product: Contraction, gpu: Gpu, exact: bool, choices: Choices
+) -> list[Plan]:
     left = as_matrix(product.left, product, product.rows)
     right = as_matrix(product.right, product, [product.column])
     dtype, sizes = product.left.dtype, _sizes(product)
@@ -54,8 +57,17 @@ def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -
     shallow = excess(_PAD_FLOATS_FROM_DEPTH, depth) if dtype == "float32" else 0
     for side, uses in ((left, columns), (right, rows)):
         needs.append(dims.minimum(_unaligned(side, dtype), excess(_PAD_FROM_USES, uses) + shallow))
-    plans = []
-    widths = STAGES[itemsize(dtype)]
+    if any(dims.at_most(1, need) for need in needs):
+        return []
+    plans, widths = [], STAGES[itemsize(dtype)]
+    narrower_time, widest_from = _NARROWER_TIME, _WIDEST_FROM_DEPTH
+    # With open sizes one width would suit only some calls, so the rules for choosing are tuned.
+    others = list(widths) if all(isinstance(size, int) for size in sizes) else []
+    wanted = choices.pick("wgmma", "auto", [*others, None])
+    if wanted and not others:
+        narrower_time = choices.pick("narrower_time", narrower_time, [50, 75, 100])
+    if wanted and not others and is_half(dtype):
+        widest_from = choices.pick("widest_from", widest_from, [256, 0, MAX_EXTENT])
     for width, stages in widths.items():
         tiles = _tiles(product, width)
         few = excess(gpu.processors // 3, tiles)
@@ -65,11 +77,13 @@ def plan_hopper(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -
             own, narrower = (
                 dims.ceildiv(_tiles(product, w), gpu.processors) for w in (width, width // 2)
             )
-            pays += [excess(100 * own, _NARROWER_TIME * narrower)]
-        pays += [excess(_WIDEST_FROM_DEPTH, depth)] * (width == 256)
-        zeros = (*needs, *pays, excess(width * 3 // 4, columns), excess(tiles, MAX_EXTENT))
+            pays += [excess(100 * own, narrower_time * narrower)]
+        pays += [excess(widest_from, depth)] * (width == 256)
+        pays += [excess(width * 3 // 4, columns)]
+        zeros = (*needs, *pays * (wanted == "auto"), excess(tiles, MAX_EXTENT))
         write = partial(_write, body, product, (left, right), method, width, stages)
-        plans.append(Plan(write, zeros, optional=True))
+        if wanted in ("auto", width):
+            plans.append(Plan(write, zeros, optional=True))
     return plans
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices, scaled
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.compiler.ir.kernel import KernelBody
@@ -43,7 +44,7 @@ class Layout:
     along: bool
 
 
-def plan_loops(body: KernelBody, gpu: Gpu) -> list[Plan]:
+def plan_loops(body: KernelBody, gpu: Gpu, choices: Choices) -> list[Plan]:
     nest = body.nest
     shared = _shared_reductions(body)
     if not shared:
@@ -59,6 +60,9 @@ def plan_loops(body: KernelBody, gpu: Gpu) -> list[Plan]:
     def plan(team: int, *zeros: Dim) -> Plan:
         return Plan(partial(_write, body, gpu, Layout(units, team, along)), zeros)
 
+    def picked(team: int, most: int) -> Plan:
+        return plan(choices.pick(gpu.choice("team"), team, scaled(team, most, min(team, 2))))
+
     if gpu.threads == 1 or (dims.at_most(length, SHORT) and not rest):
         return [
             Plan(partial(_write, body, gpu, Layout(units, 1, along=along and gpu.threads == 1)))
@@ -68,13 +72,14 @@ def plan_loops(body: KernelBody, gpu: Gpu) -> list[Plan]:
         most = _power_of_two(length // 4, gpu.threads)
         least = min(most, max(_power_of_two(length // 64, gpu.threads), WARP))
         if isinstance(count, int):
-            return [plan(max(_power_of_two(busy // max(count, 1), most), least))]
+            team = max(_power_of_two(busy // max(count, 1), most), least)
+            return [picked(team, _power_of_two(length, gpu.threads))]
         return [plan(least, excess(busy // least, count)), plan(most)][most == least :]
     if along:
         return [plan(WARP, excess(length, 1024)), plan(min(gpu.threads, 256))]
     team = _power_of_two(dims.interval(length)[1] // 4, 32)
     if isinstance(count, int):
-        return [plan(_power_of_two(busy // max(count, 1), team))]
+        return [picked(_power_of_two(busy // max(count, 1), team), team)]
     return [plan(1, excess(busy, count)), plan(team)]
 
 

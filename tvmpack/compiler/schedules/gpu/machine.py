@@ -23,6 +23,10 @@ class Gpu:
     has_hopper: bool = False
     opencl: bool = False
 
+    def choice(self, name: str) -> str:
+        """What tuning calls a choice. OpenCL's portable tier has its own."""
+        return name if self.is_nvidia else f"portable_{name}"
+
 
 # An OpenCL library meets its device only at run time, and then uses the first of these that fits:
 # NVIDIA's from sm_80, within what that driver reports; nearly any GPU; and any device at all.

@@ -8,6 +8,7 @@ from __future__ import annotations
 from functools import partial
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction
 from tvmpack.compiler.ir.kernel import KernelBody
@@ -22,7 +23,9 @@ from tvmpack.compiler.schedules.gpu.writer import Writer, index, run_type, type_
 from tvmpack.dtypes import itemsize
 
 
-def plan_matmul(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -> list[Plan]:
+def plan_matmul(
+    body: KernelBody, product: Contraction, gpu: Gpu, exact: bool, choices: Choices
+) -> list[Plan]:
     dtype = operand_type(product)
     sides = ((product.left, product.rows), (product.right, (product.column,)))
     left, right = (reads_by_depth(side, lines, product.depth) for side, lines in sides)
@@ -40,7 +43,7 @@ def plan_matmul(body: KernelBody, product: Contraction, gpu: Gpu, exact: bool) -
     limits = tuple(excess(n, MAX_EXTENT) for n in (problem.rows, problem.columns, problem.depth))
     return [
         Plan(partial(_write, body, product, problem, choice, method), choice.zeros + limits)
-        for choice in choose_tiles(problem, gpu)
+        for choice in choose_tiles(problem, gpu, choices)
     ]
 
 
@@ -66,7 +69,7 @@ def _write(
         _multiply_in_turns(scope, left, right, tile, step)
     else:
         _multiply_while_fetching(scope, left, right, tile, step, divided)
-    _share_sums(code, product.reduction.dtype, tile)
+    share_sums(code, product.reduction.dtype, tile)
     mends = method == "SPLIT_TF32" and condition_of(method)
     TileEpilogue(scope, body, product, tile, divided).write(mends)
 
@@ -159,10 +162,10 @@ def _multiply_while_fetching(
     code.line("TP_BARRIER();")
 
 
-def _share_sums(code: Writer, dtype: str, tile: Tile) -> None:
+def share_sums(code: Writer, dtype: str, tile: Tile, start: str = "shared") -> None:
     """Leaves them in `totals`, as [slice][row][column]."""
     pointer, word = f"SHARED {type_name(dtype)} *", word_type(2 * itemsize(dtype))
-    code.line(f"{pointer}totals = ({pointer})shared;")
+    code.line(f"{pointer}totals = ({pointer}){start};")
     with (
         code.unrolled(f"int i = 0; i < {tile.warp_rows // 8}; i++"),
         code.unrolled(f"int j = 0; j < {tile.warp_columns // 8}; j++"),

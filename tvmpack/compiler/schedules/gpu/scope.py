@@ -43,6 +43,7 @@ class Scope:
     # One text for each lane, or a single one for all.
     ready: dict[Expr, list[str]] = field(default_factory=dict)
     lookups: dict[Atom, Dim] = field(default_factory=dict)
+    tables: Mapping[Expr, str] = field(default_factory=dict)  # where each is stored
 
     def bind(self, axes: Sequence[Axis], values: Sequence[Dim]) -> Scope:
         """A scope inside this one. What it computes is not seen from outside."""
@@ -80,7 +81,7 @@ class Scope:
 
     def hoistable(self, root: Expr) -> Iterator[Expr]:
         """The reductions in `root` that the bound axes decide, each after those that it uses."""
-        for expr in ir.walk(root, stop=frozenset({"guard"})):
+        for expr in ir.walk(root, stop=frozenset({"guard", "at"})):
             if expr.op == "reduce" and ir.free_axes(expr).issubset(self.axes):
                 yield expr
 
@@ -124,6 +125,8 @@ class Scope:
         match expr.op:
             case "load":
                 texts = [f"t{expr.data.position}[{index(self.dim(expr.offset))}]"]
+            case "at":
+                texts = [f"{self.tables[expr.args[0]]}[{index(self.dim(expr.offset))}]"]
             case "index":
                 texts = [index(self.dim(expr.indices[0]))]
             case "inside":

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tvmpack import dims
+from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.schedules.gpu.machine import Gpu
 from tvmpack.compiler.schedules.gpu.plan import COUNTERS, dividing, excess
 from tvmpack.dims import Dim
 
 # The depth that a warp multiplies at once.
 STEP_BYTES = 32
+# Tuning is not offered a tile that is expected to take this many times as long as the best.
+_HOPELESS = 1.6
 
 
 def pitch_of(lines: int, depth: int, item: int, by_depth: bool) -> int:
@@ -35,6 +39,10 @@ class Tile:
     @property
     def threads(self) -> int:
         return 32 * self.rows // self.warp_rows * self.columns // self.warp_columns * self.slices
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.threads
 
     @property
     def sums_pitch(self) -> int:
@@ -83,30 +91,83 @@ SMALL = Tile(32, 32, 256, 32, 32, 4, 3, 3)
 FLAT = Tile(16, 32, 256, 16, 32, 4, 4, 3)
 # It takes the place of MEDIUM where that has too many threads.
 SQUARE = Tile(64, 64, 128, 32, 32, 1, 1, 2)
+# These are only offered to tuning.
+_OTHERS = (
+    Tile(128, 128, 128, 64, 32, 1, 2, 2),
+    Tile(128, 64, 128, 32, 32, 1, 3, 2),
+    Tile(64, 128, 128, 32, 32, 1, 3, 2),
+    Tile(64, 32, 256, 32, 32, 4, 3, 2),
+    Tile(32, 64, 256, 32, 32, 4, 3, 2),
+    Tile(32, 64, 128, 32, 32, 2, 4, 4),
+    Tile(32, 32, 512, 32, 32, 8, 2, 2),
+    Tile(32, 16, 256, 32, 16, 4, 4, 3),
+    Tile(16, 32, 512, 16, 32, 8, 3, 2),
+    Tile(16, 16, 512, 16, 16, 8, 3, 2),
+    SQUARE,
+)
 
 
-def choose_tiles(problem: Problem, gpu: Gpu) -> list[Choice]:
+def choose_tiles(problem: Problem, gpu: Gpu, choices: Choices) -> list[Choice]:
     """The first whose `zeros` hold is used."""
     medium = MEDIUM if MEDIUM.threads <= gpu.threads else SQUARE
-    fitted = {t: _fitted(t, problem, gpu) for t in (LARGE, medium, NARROW, SMALL, FLAT)}
+    usual = (LARGE, medium, NARROW, SMALL, FLAT)
     # Sums of 64 bits would not fit the registers with the largest.
-    tiles = {t: own for t, own in fitted.items() if own and (t != LARGE or problem.sum_item <= 4)}
+    known = [t for t in (*usual, *_OTHERS) if t.warp_rows <= 32 or problem.sum_item <= 4]
+    fitted = {t: _fitted(t, problem, gpu) for t in known if t.threads <= gpu.threads}
+    tiles = {t: own for t, own in fitted.items() if own}
+
+    def picked(name: str, default: Tile, others: Iterable[Tile]) -> Tile:
+        by_shape = {tile.shape: tile for tile in (default, *others)}
+        return by_shape[choices.pick(gpu.choice(name), default.shape, by_shape)]
+
     sizes = (problem.batches, problem.rows, problem.columns, problem.depth)
     if all(isinstance(size, int) for size in sizes):
-        options = [Choice(t, n) for t in tiles.values() for n in _divisions(problem, t, gpu)]
-        return [min(options, key=lambda choice: _microseconds(problem, gpu, choice))]
 
-    choices = []
-    for tile, fill in ((tiles.get(LARGE), 2.0), (tiles.get(medium), 0.75)):
-        if tile:
+        def ranked(tiles: Iterable[Tile]) -> list[Choice]:
+            options = [Choice(t, n) for t in tiles for n in _divisions(problem, t, gpu)]
+            return sorted(options, key=lambda choice: _microseconds(problem, gpu, choice))
+
+        best, every = ranked(tiles[t] for t in usual if t in tiles)[0], ranked(tiles.values())
+        limit = _HOPELESS * _microseconds(problem, gpu, best) + 1
+        hopeful = [c.tile for c in every if _microseconds(problem, gpu, c) <= limit]
+        tile = picked("tile", best.tile, hopeful)
+        counts = [dims.estimate(choice.divisions) for choice in ranked([tile])]
+        divisions = choices.pick(gpu.choice("split"), counts[0], counts[:4])
+        return [Choice(_with_pipeline(tile, problem, gpu, choices), divisions)]
+
+    found = []
+    for name, default, fill in (("large", LARGE, 2.0), ("medium", medium, 0.75)):
+        if default in tiles:
+            tile = picked(f"{name}_tile", tiles[default], _of_like_area(default, tiles.values()))
             zeros = [excess(int(gpu.processors * fill), problem.blocks(tile))]
             zeros += [excess(tile.rows * 3 // 4, problem.rows)]
             zeros += [excess(tile.columns * 3 // 4, problem.columns)]
-            choices.append(Choice(tile, 1, tuple(zeros)))
-    flat = dims.at_most(problem.rows, FLAT.rows) or SMALL not in tiles
-    smallest = tiles[FLAT if flat else SMALL]
-    parts = dividing(problem.blocks(smallest), gpu.processors, problem.turns(smallest) // 4)
-    return [*choices, Choice(smallest, parts if gpu.is_nvidia else 1)]
+            found.append(Choice(tile, 1, tuple(zeros)))
+    default = FLAT if dims.at_most(problem.rows, FLAT.rows) or SMALL not in tiles else SMALL
+    smallest = picked("small_tile", tiles[default], _of_like_area(default, tiles.values()))
+    if not gpu.is_nvidia:
+        return [*found, Choice(smallest)]
+    least_turns = choices.pick("split_turns", 4, [8, 2, 16])
+    turns = problem.turns(smallest) // least_turns
+    return [*found, Choice(smallest, dividing(problem.blocks(smallest), gpu.processors, turns))]
+
+
+def _of_like_area(tile: Tile, others: Iterable[Tile]) -> list[Tile]:
+    return [t for t in others if 0.5 <= t.rows * t.columns / (tile.rows * tile.columns) <= 2]
+
+
+def _with_pipeline(tile: Tile, problem: Problem, gpu: Gpu, choices: Choices) -> Tile:
+    """With the depth of each turn, and the count of stages, that are wanted."""
+    depths = [tile.depth_bytes * 2, tile.depth_bytes // 2]
+    depths = [d for d in depths if STEP_BYTES * tile.slices <= d <= tile.threads * problem.item]
+    fitted = (_fitted(replace(tile, depth_bytes=d), problem, gpu) for d in depths)
+    by_depth = {own.depth_bytes: own for own in (*fitted, tile) if own}
+    tile = by_depth[choices.pick(gpu.choice("turn_bytes"), tile.depth_bytes, by_depth)]
+    if not gpu.is_nvidia:
+        return tile
+    fitted = (_fitted(replace(tile, stages=n), problem, gpu) for n in (8, 6, 4, 3, 2))
+    counts = [own.stages for own in fitted if own and own.depth_bytes == tile.depth_bytes]
+    return replace(tile, stages=choices.pick("stages", tile.stages, counts))
 
 
 def _fitted(tile: Tile, problem: Problem, gpu: Gpu) -> Tile | None:

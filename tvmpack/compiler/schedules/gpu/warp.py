@@ -29,13 +29,15 @@ def condition_of(method: Method) -> str | bool:
     return method != "PLAIN" and ("TP_FAST_TF32" if method == "SPLIT_TF32" else "TP_TENSOR_CORES")
 
 
-def write_step(code: Writer, left: Operand, right: Operand, tile: Tile, method: Method) -> str:
+def write_step(
+    code: Writer, left: Operand, right: Operand, tile: Tile, method: Method, stem: str = "step"
+) -> str:
     """Names a function of the sums, both tiles, and where in them the warp is."""
     down, across = tile.warp_rows // 16, tile.warp_columns // 8
     sums, element = type_name(left.product.reduction.dtype), type_name(left.dtype)
     parameters = f"{sums} sums[{down}][{across}][4], const SHARED {element} *left,\n"
     parameters += f"    const SHARED {element} *right, int row, int column, int k"
-    with code.function("step", parameters) as (name, own):
+    with code.function(stem, parameters) as (name, own):
         own.line("int lane = THREAD % 32;")
         own.either(
             condition_of(method),

@@ -54,3 +54,10 @@ TP_KERNEL(256, 1) tp_pad_rows(const char *left, const char *right, tp_padding pa
     TP_STORE(uint4, m.to + i * 16, run.word[0]);
   }
 }
+
+// Keeps the GPU busy for some 30 microseconds.
+TP_KERNEL(256, 1) tp_pause(float *never, int steps) {
+  float x = 1;
+  for (int i = 0; i < steps && THREAD == 0; i++) x = x * 0.5f + 1;
+  if (x < 0) *never = x;
+}

@@ -13,7 +13,7 @@ from tvmpack.compiler.dump import pass_runner
 from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction, any_product, is_move, recognise_attention
-from tvmpack.compiler.ir.expr import Expr
+from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.graph import Graph, Stage
 from tvmpack.compiler.ir.nest import scattered
 from tvmpack.compiler.passes import vendor
@@ -29,6 +29,7 @@ from tvmpack.compiler.schedules.gpu.loops import SHORT
 from tvmpack.compiler.schedules.gpu.machine import Gpu, gpu_for
 from tvmpack.compiler.schedules.gpu.operands import PACKING
 from tvmpack.compiler.schedules.gpu.products import tiled_product
+from tvmpack.dtypes import is_float
 from tvmpack.job import GpuTarget
 
 # From this depth, threads that share a matrix-vector product read it best along the depth.
@@ -42,6 +43,7 @@ def optimise_for_gpu(graph: Graph, opt_level: int, target: GpuTarget) -> None:
     graph.remove_dead_steps()
     if across_operators:
         run(choose_layouts)
+        run(_scale_before_moving)
     if "cudnn" in libraries:
         run(vendor.hand_convolutions_to_cudnn)
     run(inline_moves, across_operators)
@@ -60,6 +62,41 @@ def optimise_for_gpu(graph: Graph, opt_level: int, target: GpuTarget) -> None:
     if opt_level >= 2:
         run(join_siblings)
     run(_pack_weights)
+
+
+def _scale_before_moving(graph: Graph) -> None:
+    """Attention scales its queries and keys after transposing them. Done before, that is a part of
+    their projections, and the product reads through the moves."""
+    readers = graph.readers()
+    producers = {stage.out: stage for stage in graph.stages}
+
+    def private(buffer: Buffer) -> Stage | None:
+        alone = len(readers.get(buffer, ())) == 1 and buffer not in graph.outputs
+        return producers.get(buffer) if alone else None
+
+    for stage in graph.stages:
+        parts, users = list(ir.walk(stage.expr)), readers.get(stage.out, [])
+        indexed = [part for part in parts if part.indices or part.axes]
+        if [part.op for part in indexed] != ["load"] or len(parts) == 1 or not users:
+            continue
+        if not all(is_float(part.dtype) for part in parts) or stage.pinned:
+            continue
+        if not all(isinstance(user, Stage) and user.nest.contraction for user in users):
+            continue
+        load, moves = indexed[0], list[Stage]()
+        while (source := private(load.data)) and source.expr.op == "load" and not source.pinned:
+            load = source.at(load.indices)
+            moves.append(source)
+        if not moves or not source or load.op != "load" or load.children:
+            continue
+        if source.out.size == stage.out.size:
+            out = Buffer(stage.out.name, stage.out.dtype, source.out.shape, order=source.out.order)
+            axes = ir.new_axes(out.shape)
+            expr = ir.replace(stage.expr, {indexed[0]: source.out[[axis.dim for axis in axes]]})
+            graph.steps.insert(graph.steps.index(stage), Stage(out, axes, expr, stage.origins))
+            stage.expr = out[load.indices]
+            stage.origins = tuple(origin for move in moves for origin in move.origins)
+    graph.remove_dead_steps()
 
 
 def _fuse_into_concatenations(graph: Graph) -> None:

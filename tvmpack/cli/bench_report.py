@@ -73,8 +73,9 @@ def _limits_text(limits: Limits) -> str:
     # Types that merely run at float32's rate are not worth their room.
     by_rate = {rate: name for name, rate in reversed(limits.operations_per_second.items())}
     parts = [f"{rate / 1e9:.0f} Gop/s in {name}" for rate, name in sorted(by_rate.items())]
-    for size in sorted({min(limits.bytes_per_second), max(limits.bytes_per_second)}):
-        parts.append(f"{limits.bandwidth(size) / 1e9:.0f} GB/s over {output.size_text(size)}")
+    ends = min(limits.bytes_per_second), max(limits.bytes_per_second)
+    for rate, size in {limits.bandwidth(size): size for size in ends}.items():
+        parts.append(f"{rate / 1e9:.0f} GB/s over {output.size_text(size)}")
     return f"Measured limits: {', '.join(parts)}."
 
 

@@ -30,6 +30,8 @@ STAGES = {2: {256: 3, 128: 5, 64: 7}, 4: {128: 3, 64: 5}}
 _NARROWER_TIME = 63
 # The widest has too few stages to hide its epilogue.
 _WIDEST_FROM_DEPTH = 1024
+# But with next to no depth, and so many tiles for each multiprocessor, its longer stores win.
+_WIDEST_TO_DEPTH, _WIDEST_FROM_TILES = 256, 2.5
 # With a short depth, 16-bit products gain although they leave more multiprocessors idle.
 _SHORT_DEPTH = 768
 # The copy engine needs rows that start on 16 bytes. Copying an operand to get them pays where each
@@ -78,7 +80,10 @@ def plan_hopper(
                 dims.ceildiv(_tiles(product, w), gpu.processors) for w in (width, width // 2)
             )
             pays += [excess(100 * own, narrower_time * narrower)]
-        pays += [excess(widest_from, depth)] * (width == 256)
+        if width == 256:
+            many = excess(int(gpu.processors * _WIDEST_FROM_TILES), tiles)
+            brief = many + excess(depth, _WIDEST_TO_DEPTH)
+            pays.append(dims.minimum(excess(widest_from, depth), brief))
         pays += [excess(width * 3 // 4, columns)]
         zeros = (*needs, *pays * (wanted == "auto"), excess(tiles, MAX_EXTENT))
         write = partial(_write, body, product, (left, right), method, width, stages)

@@ -86,7 +86,8 @@ class Operand:
     def fetch(self, scope: Scope, threads: int, first_k: str, may_wait: bool) -> None:
         """Fills the tile. With `may_wait`, NVIDIA's GPUs only start the copies.
 
-        Lines past the end repeat the last, and their sums are dropped. Depth past it is zeros.
+        What lies past the end is zeros. Reading the last line again in its place would be simpler,
+        but thousands of reads of one address wait for each other.
         """
         code, item = scope.code, itemsize(self.dtype)
         copied = _padded_load(self.side) if self.side.dtype == self.dtype else None
@@ -115,6 +116,8 @@ class Operand:
                     f"int k = {first_k} + {k};",
                     f"bool present = k < {index(ir.extent_of(self.product.depth))};",
                 )
+                if ir.extent_of(self.axes) % self.lines != 0:
+                    code.line(f"present &= line == first_{self.line} + (int)({line});")
                 if copied:
                     source = self._address(scope, *copied)
                     code.either(

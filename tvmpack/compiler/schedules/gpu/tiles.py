@@ -87,7 +87,7 @@ class Choice:
 LARGE = Tile(128, 64, 128, 64, 32, 1, 2, 3)
 MEDIUM = Tile(64, 64, 128, 32, 32, 2, 4, 2)
 NARROW = Tile(64, 32, 128, 32, 32, 2, 4, 4)
-SMALL = Tile(32, 32, 256, 32, 32, 4, 3, 3)
+SMALL = Tile(32, 32, 256, 32, 32, 4, 4, 3)
 FLAT = Tile(16, 32, 256, 16, 32, 4, 4, 3)
 # It takes the place of MEDIUM where that has too many threads.
 SQUARE = Tile(64, 64, 128, 32, 32, 1, 1, 2)
@@ -196,13 +196,16 @@ def _divisions(problem: Problem, tile: Tile, gpu: Gpu) -> list[int]:
 
 
 def _microseconds(problem: Problem, gpu: Gpu, choice: Choice) -> float:
-    """Fitted to ResNet-50's layers on an H200, leaving out what all choices cost alike."""
+    """Fitted to tuning's trials of ResNet-50 and MiniLM on an H200,
+    leaving out what all choices cost alike."""
     tile, divisions = choice.tile, dims.estimate(choice.divisions)
     blocks = math.ceil(dims.estimate(problem.blocks(tile)) * divisions / gpu.processors)
     turns = math.ceil(dims.estimate(problem.turns(tile)) / divisions)
     area = tile.rows * tile.columns
     fetched = turns * (tile.rows + tile.columns) * tile.depth_bytes
-    multiplied = turns * area * tile.depth_bytes * problem.products
-    shared = blocks * (fetched / 62e3 + multiplied / 4.7e6 + area * tile.slices / 35e3)
-    handover = 2.3 + divisions * area / 9.5e3 if divisions > 1 else 0
-    return shared + multiplied / tile.threads / 32e3 + handover
+    # The fragments that its warps read from shared memory, and split if they must.
+    sides = 1 / tile.warp_rows + 1 / tile.warp_columns
+    loaded = turns * area * tile.depth_bytes * sides * problem.products
+    shared = blocks * (fetched / 120e3 + loaded / 480e3 + area * tile.slices / 25e3)
+    handover = 1.1 + 0.16 * blocks + divisions * area / 12e3 if divisions > 1 else 0
+    return shared + loaded / tile.threads / 2.9e3 + handover

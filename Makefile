@@ -54,6 +54,7 @@ gpu: $(VENV)/.with-torch
 	    "PyTorch finds no GPU. Check nvidia-smi, and that $(VENV) has a CUDA build of PyTorch.")'
 	$(BIN)/pytest tests/cuda tests/drivers tests/opencl $(PYTEST_ARGS)
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu_tuned.py
 	$(BIN)/python benchmarks/opencl.py
 	$(BIN)/python benchmarks/export.py cuda cuda-graph opencl
 

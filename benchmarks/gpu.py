@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpu_models
 import onnx
@@ -85,15 +85,25 @@ def error(actual: torch.Tensor, exact: torch.Tensor) -> float:
     return float((actual.double() - exact).abs().max() / exact.abs().max())
 
 
-def build(model: Path, name: str, libs: str = "", **settings: Any) -> Path:
+def write_recipe(models: dict[str, Path], name: str, libs: str = "", **settings: Any) -> Path:
+    """Beside the models. Its one target has its name."""
     target = "cuda -arch=sm_{}{}".format(*torch.cuda.get_device_capability())
     settings["target"] = f"{target} -libs={libs}" if libs else target
     if not importlib.util.find_spec("ziglang"):
         settings["toolchain"] = "gcc"
-    recipe = model.with_name(f"{name}.yaml")
-    content = {"functions": {"model": {"model": model.name}}, "targets": {name: settings}}
-    recipe.write_text(yaml.safe_dump(content))
-    return tvmpack.build(recipe)[name].path
+    recipe = next(iter(models.values())).with_name(f"{name}.yaml")
+    functions = {function: {"model": model.name} for function, model in models.items()}
+    recipe.write_text(yaml.safe_dump({"functions": functions, "targets": {name: settings}}))
+    return recipe
+
+
+def build(model: Path, name: str, libs: str = "", **settings: Any) -> Path:
+    return tvmpack.build(write_recipe({"model": model}, name, libs, **settings))[name].path
+
+
+def save_onnx(graph: str, path: Path) -> Path:
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {graph}'), path)
+    return path
 
 
 def batch_matmul(folder: Path, bundle: Path | None) -> None:
@@ -121,9 +131,7 @@ def batch_matmul(folder: Path, bundle: Path | None) -> None:
 
 def _tiny(folder: Path) -> Path:
     text = "g (float[n] x, float[n] y) => (float[n] z) {z = Add(x, y)}"
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
-    onnx.save(model, folder / "tiny.onnx")
-    return build(folder / "tiny.onnx", "tiny")
+    return build(save_onnx(text, folder / "tiny.onnx"), "tiny")
 
 
 def tiny_call(folder: Path) -> None:
@@ -187,12 +195,18 @@ def whole_models(folder: Path) -> None:
         network = make()
         for precision in ("float32", "tf32", "float16"):
             own = {libs: bundles[precision, libs].result() for libs in ("", "cublas,cudnn")}
-            _compare_model(title, precision, network, own)
+            _compare_model(title, precision, in_pytorch(network, precision), own)
 
 
-def _compare_model(
-    title: str, precision: str, network: gpu_models.Network, bundles: dict[str, Path]
-) -> None:
+class Peer(NamedTuple):
+    replay: Call
+    inputs: list[torch.Tensor]
+    result: torch.Tensor
+    exact: torch.Tensor
+    modules: list[Call]  # whose memory the graph reads
+
+
+def in_pytorch(network: gpu_models.Network, precision: str) -> Peer:
     def prepared(dtype: torch.dtype) -> tuple[Any, list[torch.Tensor]]:
         inputs = [x.to("cuda", dtype if x.is_floating_point() else None) for x in network.inputs]
         return network.module.to("cuda", dtype), inputs
@@ -207,15 +221,20 @@ def _compare_model(
         given = [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
         peers.append(partial(copy.deepcopy(module).to(memory_format=layout), *given))
     graphs = list(map(captured, peers))
-    peer = min(graphs, key=lambda graph: medians(device_time, [graph]))
+    best = min(graphs, key=lambda graph: medians(device_time, [graph]))
+    result = module(*inputs)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    return Peer(best, inputs, result, exact, peers)
+
+
+def _compare_model(title: str, precision: str, peer: Peer, bundles: dict[str, Path]) -> None:
     for libs, bundle in bundles.items():
         function = tvmpack.load(bundle)["model"]
-        result = function(*inputs)
-        sides = [peer, partial(function, *inputs, out=result)]
+        result = function(*peer.inputs)
+        sides = [peer.replay, partial(function, *peer.inputs, out=result)]
         times = [cell for how in (device_time, latency) for cell in cells(medians(how, sides))]
-        errors = [f"{error(y, exact):.0e}" for y in (module(*inputs), result)]
+        errors = [f"{error(y, peer.exact):.0e}" for y in (peer.result, result)]
         print_row(title, precision, libs or "none", *times, *errors)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
 def memory(folder: Path) -> None:
@@ -239,6 +258,13 @@ def memory(folder: Path) -> None:
     print_row(*(f"{size / 1e6:.1f}" for size in sizes))
 
 
+def prepare_pytorch() -> None:
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="bmm|call|graph|models|memory")
@@ -253,10 +279,7 @@ def main() -> None:
     }
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    prepare_pytorch()
     with tempfile.TemporaryDirectory() as folder:
         for name in options.names or benchmarks:
             benchmarks[name](Path(folder))

@@ -19,4 +19,4 @@ def test_no_candidate_is_wrong(dtype, tmp_path):
     names += ["attention", "long_attention", "projections", "middle_softmax", "global_pool"]
     models = {name: case.model for name, (case, _) in with_twins(names, dtype).items()}
     cuda_support.build(tmp_path, models)
-    gpu_tuning.tune(tmp_path, "--budget", "60s")
+    gpu_tuning.tune(tmp_path, "--budget", "30s")

@@ -7,7 +7,7 @@ import opencl_support
 import pytest
 import support
 import torch
-from support import assert_close, model, normal
+from support import assert_close, model, normal, require_module
 from test_opencl_offloads import COMMON, RULES, VENDOR
 
 RECIPE = support.ROOT / "configs" / "opencl.yaml"
@@ -37,6 +37,7 @@ def conv_block(x):
 
 @pytest.mark.parametrize("target", ["unfused", "fused"])
 def test_convolution_batch_norm_and_relu(target, tmp_path):
+    require_module("tvm")
     x = normal(1, 3, 224, 224)
     tree = exported.Tree.of(RECIPE, target, tmp_path).make()
     assert_close(*tree.run("conv_block", [x]), conv_block(x))

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from layer_cases import OPENCL, TOOLCHAINS, verify
-from support import ROOT, assert_close, build, model, normal
+from support import ROOT, assert_close, build, model, normal, require_module
 
 import tvmpack
 
@@ -18,6 +18,7 @@ SOURCES = {
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
+    require_module("tvm")
     folder = tmp_path_factory.mktemp("tir")
     functions = {
         name: {"python": f"{ROOT}/tests/data/{file}:{name}"}

@@ -44,8 +44,8 @@ def write_bundle(
         if apart:
             runtime = source.runtime_text(program)
             units.append(background.submit(own_code.compile, "runtime_unit.c", runtime))
-        weights = params.ParamsFile(program)
-        written = background.submit(handover.place, weights, linker.work, folder / job.files.params)
+        weights = handover.HandedOver(program, linker.work)
+        written = background.submit(weights.write, folder / job.files.params)
         header_text = header.header_text(program)
         (linker.work / source.HEADER_NAME).write_text(header_text, "utf-8")
         text = source.source_text(

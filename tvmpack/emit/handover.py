@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tvmpack.emit.params import ParamsFile, write_params
+from tvmpack.emit.params import ParamsFile
+from tvmpack.integrity import Identity
 from tvmpack.program import KeptWeight, Program, Weight
 
-_NAME = "handed over.params"
+_NAME, _SUMS = "handed over.params", "handed over.json"
 
 
 def write(program: Program, work: Path) -> Program:
     """Without its weights' data, unless the cache has some of that, or there is no room."""
     if any(isinstance(weight, KeptWeight) for weight in program.weights):
         return program
+    params = ParamsFile(program)
     try:
-        offsets = write_params(program, work / _NAME).offsets
+        with ThreadPoolExecutor(1) as background:
+            written = background.submit(params.write, work / _NAME)
+            (work / _SUMS).write_text(json.dumps([params.layout.checksum, params.identity()]))
+            written.result()
     except OSError:
-        (work / _NAME).unlink(missing_ok=True)
+        for name in (_NAME, _SUMS):
+            (work / name).unlink(missing_ok=True)
         return program
     weights = tuple(
         KeptWeight(w.name, np.empty(0, w.data.dtype), w.digest, w.data.shape, offset)
-        for w, offset in zip(program.weights, offsets, strict=True)
+        for w, offset in zip(program.weights, params.layout.offsets, strict=True)
     )
     return replace(program, weights=weights)
 
@@ -44,8 +52,22 @@ def read(program: Program, work: Path) -> Program:
     return replace(program, weights=tuple(map(whole, program.weights)))
 
 
-def place(params: ParamsFile, work: Path, path: Path) -> None:
-    try:
-        (work / _NAME).rename(path)
-    except OSError:  # there is none, or it is on another file system
-        params.write(path)
+class HandedOver(ParamsFile):
+    """It takes the file and its sums from `work`, if they are there."""
+
+    def __init__(self, program: Program, work: Path) -> None:
+        super().__init__(program)
+        self._file = work / _NAME
+        self._identity: Identity | None = None
+        if self._file.exists():
+            checksum, identity = json.loads((work / _SUMS).read_text())
+            vars(self.layout)["checksum"], self._identity = tuple(checksum), Identity(*identity)
+
+    def identity(self) -> Identity:
+        return self._identity or super().identity()
+
+    def write(self, path: Path) -> None:
+        try:
+            self._file.rename(path)
+        except OSError:  # there is none, or it is on another file system
+            super().write(path)

@@ -41,10 +41,10 @@ _FEW_ROWS = 8
 
 @dataclass(frozen=True)
 class _Costs:
-    """The time of a step of the depth, for each length of run that the CPUs can use."""
+    """The time that four points of the depth take in each form."""
 
-    of_runs: dict[int, float]
-    of_rest: float
+    of_runs: dict[int, float]  # by the lengths that the CPUs can use
+    of_rest: float  # for each entry
     of_pairs: float = math.inf
     of_planes: float = math.inf  # Winograd's pairs, where that was seen to gain
     may_transform: bool = False
@@ -54,7 +54,7 @@ def _costs(machines: Sequence[Machine]) -> _Costs:
     """As the first, most demanding, CPU has them; the runs must be safe on all."""
     first, without_quads = machines[0], [m for m in machines if not m.quad_lanes]
     if any(m.multiplies_by_lane for m in without_quads):
-        return _Costs({1: 1, 2: 1} if first.quad_lanes else {1: 1.33, 2: 1, 4: 0.85}, 1.5)
+        return _Costs({1: 1, 2: 1} if first.quad_lanes else {1: 1.33, 2: 1, 4: 0.85}, 2.5)
     in_halves = any(m.byte_lanes for m in without_quads)
     if first.quad_lanes:
         return _Costs({int(in_halves): 1}, 2, 2.5 if first.pair_lanes else math.inf)

@@ -11,6 +11,9 @@ from collections.abc import Callable, Mapping
 from tvmpack import dims
 from tvmpack.dims import Dim, Shape
 
+# Python's parser raises the last two for what is nested too deeply.
+_SIGNS_OF_OTHER_TEXT = (SyntaxError, ValueError, LookupError, RecursionError, MemoryError)
+
 
 class Unreadable(Exception):
     """The text uses more than integer arithmetic on the inputs' sizes."""
@@ -61,7 +64,7 @@ _LOGICAL: dict[str, Callable[[Dim, Dim], Dim]] = {
 def size(text: str, symbols: Mapping[str, Dim]) -> Dim:
     try:
         return _Reader(symbols, {}).number(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, LookupError):
+    except _SIGNS_OF_OTHER_TEXT:
         raise Unreadable(text) from None
 
 
@@ -69,7 +72,7 @@ def margin(condition: str, symbols: Mapping[str, Dim], inputs: Mapping[str, Shap
     """A number that is at least 0 exactly where the condition holds."""
     try:
         return _Reader(symbols, inputs).margin(ast.parse(condition, mode="eval").body)
-    except (SyntaxError, ValueError, LookupError):
+    except _SIGNS_OF_OTHER_TEXT:
         raise Unreadable(condition) from None
 
 

@@ -94,16 +94,18 @@ class Frame:
                 case ast.Name(id=name) if name in sizes:
                     return sizes[name]
                 case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                    if isinstance(op, ast.Div) and not dims.at_most(1, value(right)):
+                    second = value(right)
+                    if isinstance(op, ast.Div) and not dims.at_most(1, second):
                         raise ValueError
-                    return _ARITHMETIC[type(op)](value(left), value(right))
+                    return _ARITHMETIC[type(op)](value(left), second)
             raise ValueError
 
         try:
             size = dims.maximum(value(ast.parse(text.strip(), mode="eval").body), 0)
             if dims.interval(size)[0] < 1 << 48:
                 return size
-        except (SyntaxError, ValueError, RecursionError):
+        # Python's parser raises MemoryError for what is nested too deeply.
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
             pass
         remedy = "Join whole numbers and sizes with + - * /, as in 4 * {out0.size}."
         message = f"cannot use {text.strip()!r} as the bytes of a workspace"

@@ -87,7 +87,7 @@ def test_an_example_parses(example):
 
 @each_page
 def test_the_sources_that_a_page_names_exist(page):
-    folders = ("tvmpack", "tests", "benchmarks", "configs", "toolchains")
+    folders = ("tvmpack", "tests", "benchmarks", "configs", "toolchains", "reliability")
     known = [f"/{path.relative_to(ROOT)}" for name in folders for path in (ROOT / name).rglob("*")]
     known += [f"/{name}" for name in folders]
     # Elsewhere, a name without one of those folders is the user's own file.

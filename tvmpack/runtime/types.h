@@ -47,7 +47,7 @@ enum {
     TVMPACK_BAD_ARGUMENT = 1, /* a name, count, type, shape or index that does not fit */
     TVMPACK_BAD_PARAMS = 2,   /* missing, damaged, or from another build */
     TVMPACK_BAD_DEVICE = 3,   /* this machine cannot run the code */
-    TVMPACK_NO_RESOURCES = 4, /* memory or threads ran out */
+    TVMPACK_NO_RESOURCES = 4, /* memory, threads or file descriptors ran out */
     TVMPACK_OFFLOAD_FAILED = 5 /* a vendor's function gave a status that is not success */
 };
 

@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -157,8 +156,7 @@ def measure(kept: Kept, name: str, bundles: dict[str, Path], threads: int) -> It
             openers[peer, terms[row].precision] = partial(PEERS[peer].open, terms[row])
     with ExitStack() as stack:
         sides = {key: stack.enter_context(Side(key[0], how)) for key, how in openers.items()}
-        with ThreadPoolExecutor(kept.cores // threads) as pool:
-            race(list(pool.map(Side.open, sides.values())), ROUNDS, SECONDS_PER_TURN)
+        race([side.open() for side in sides.values()], ROUNDS, SECONDS_PER_TURN)
     for row in bundles:
         ours = sides[row, ""]
         peers = {peer: sides[peer, terms[row].precision] for peer in ROWS[row].shown}

@@ -143,7 +143,9 @@ def test_onnx_runtime_is_silenced_before_it_loads(tmp_path):
 
 def test_another_model_differs(project):
     onnx.save(model(DENSE, w=normal(32, 48) * 1.001), project / "other.onnx")
-    result = bench(project, "dense", "--against", "onnxruntime", "--model", "other.onnx", code=1)
+    options = ["--against", "onnxruntime", "--model", "other.onnx", "--junit", "peers.xml"]
+    result = bench(project, "dense", *options, code=1)
+    assert 'failures="1"' in (project / "peers.xml").read_text()
     assert "DIFFERS" in result.stdout and "differ by 1e-03" in result.stderr
 
 
@@ -191,3 +193,25 @@ def test_a_side_is_stopped_between_turns_and_its_death_is_an_error(project):
         side._process.kill()
         with pytest.raises(SideError, match="ours died"):
             side.take_turn(0)
+
+
+def test_onnx_runtime_gets_the_sizes_that_the_bundle_fixes(project):
+    terms = runtimes.Terms(project / "dense.onnx", {"x": normal(5, 32)}, 1)
+    (result,) = runtimes.open_onnxruntime(terms).run()
+    support.assert_close(result, np.maximum(normal(5, 32) @ normal(32, 48), 0))
+
+
+def test_the_benchmark_page_shows_a_missed_bar(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(support.ROOT / "benchmarks")
+    from peers_table import ROWS, Result, markdown, misses, put_into
+
+    times = {"onnxruntime": 13.0, "openvino": 11.0}
+    results = [
+        Result(row, "resnet50", "R", 1, 10, times, {}, [], 0) for row in ("untuned", "tuned")
+    ]
+    assert list(misses(results)) == ["float32, tuned: R on 1 thread is 1.100×, below 1.20×"]
+    assert len(list(misses([replace(results[0], ms=12)]))) == 1  # the mean's bar alone
+    page = shutil.copy(support.ROOT / "docs/benchmarks.md", tmp_path / "page.md")
+    for _ in range(2):
+        put_into(page, markdown(results, dict.fromkeys(ROWS, 1), "a CPU", 1))
+    assert page.read_text().count("| 10.00 | 1.10× | 1.20×: **missed** |") == 1

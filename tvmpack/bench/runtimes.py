@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import time
+import timeit
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,10 @@ from tvmpack import telemetry
 from tvmpack.bench.sides import Opened
 from tvmpack.errors import InputError
 from tvmpack.loader.samples import Arrays
+
+Run = Callable[[], Sequence[Any]]
+# Until the threads of one session have stopped spinning.
+_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,18 +57,35 @@ def open_onnxruntime(terms: Terms) -> Opened:
     precision = "tf32" if terms.device == "cuda" and terms.precision != "exact" else "exact"
     if terms.device == "cuda":
         provider = provider, {"use_tf32": int(precision == "tf32")}
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = terms.threads, 4
     declared = onnx_file.real_inputs(onnx_file.read(terms.model, weights=False))
     names = _matched(terms, [value.name for value in declared])
+    feed, known = {theirs: terms.inputs[own] for theirs, own in names.items()}, dict[str, int]()
     for value, own in zip(declared, names.values(), strict=True):
         sizes = zip(onnx_file.declared_shape(value) or (), _built_shape(terms, own), strict=False)
-        for name, size in sizes:
-            if isinstance(name, str) and size >= 0:
-                options.add_free_dimension_override_by_name(name, size)
-    session = runtime.InferenceSession(terms.model, options, providers=[provider])
-    feed = {theirs: terms.inputs[own] for theirs, own in names.items()}
-    return Opened(lambda: session.run(None, feed), runtime.__version__, precision)
+        known |= {name: size for name, size in sizes if isinstance(name, str) and size >= 0}
+
+    def opened(fixed: Mapping[str, int]) -> Run:
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = terms.threads, 4
+        for name, size in fixed.items():
+            options.add_free_dimension_override_by_name(name, size)
+        session = runtime.InferenceSession(terms.model, options, providers=[provider])
+        return partial(session.run, None, feed)
+
+    # Knowing the sizes helps it with some models, and costs it a tenth with BERT's.
+    run = _fastest([opened({}), opened(known)]) if known else opened({})
+    return Opened(run, runtime.__version__, precision)
+
+
+def _fastest(runs: Sequence[Run]) -> Run:
+    """The first, unless another is clearly faster."""
+    best = [math.inf] * len(runs)
+    for _ in range(2):
+        for number, run in enumerate(runs):
+            time.sleep(_REST_SECONDS)
+            best[number] = min(best[number], *timeit.repeat(run, number=1, repeat=2))
+    best[0] *= 0.98
+    return runs[best.index(min(best))]
 
 
 _OPENVINO_TYPES = {"bf16": "bf16", "fp16": "f16"}

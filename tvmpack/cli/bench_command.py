@@ -108,7 +108,9 @@ def bench(
         checks += [] if entry else budget.lost_entries(list(library.signatures))
     if junit_file:
         target = str(library.bundle.manifest["target"].get("name"))
-        junit.write(junit_file, "bench", budget_report.junit_cases(target, checks, results))
+        found = budget_report.junit_cases(target, checks, results)
+        found += bench_report.junit_cases(target, raced) if raced else []
+        junit.write(junit_file, "bench", found)
     passed = all(check.passed for check in checks)
     passed &= not raced or all(race.agreement.agrees for race in raced.races)
     if as_json:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from tvmpack.cli import output
 
 if TYPE_CHECKING:
-    from tvmpack.bench.against import Outcome
+    from tvmpack.bench.against import Outcome, Race
     from tvmpack.bench.limits import Limits
     from tvmpack.bench.timing import KernelTime, Measurement
+    from tvmpack.verify.junit import Case
 
 
 def print_results(results: Sequence[Measurement], emulator: str | None) -> None:
@@ -103,11 +104,31 @@ def note_races(outcome: Outcome) -> None:
         where = f" on {missing.entry}" if missing.entry else ""
         output.note(f"{missing.peer} was not run{where}: {missing.reason}")
     for race in (race for race in outcome.races if not race.agreement.agrees):
-        found = race.agreement
-        output.note(
-            f"{race.entry} and {race.peer} differ by {_difference_text(found.difference)}, where "
-            f'{found.tolerance:g} is allowed. If the model is the bundle\'s, run "tvmpack verify".'
+        output.note(f'{_sentence(race)} If the model is the bundle\'s, run "tvmpack verify".')
+
+
+def junit_cases(target: str, outcome: Outcome) -> list[Case]:
+    from tvmpack.verify.junit import Case
+
+    cases = [
+        Case(
+            target,
+            f"{r.entry}: agrees with {r.peer}",
+            "passed" if r.agreement.agrees else "failure",
+            _sentence(r),
         )
+        for r in outcome.races
+    ]
+    return cases + [
+        Case(target, f"{n.entry or 'bundle'}: agrees with {n.peer}", "skipped", n.reason)
+        for n in outcome.not_run
+    ]
+
+
+def _sentence(race: Race) -> str:
+    found = race.agreement
+    difference = f"differ by {_difference_text(found.difference)}"
+    return f"{race.entry} and {race.peer} {difference}, where {found.tolerance:g} is allowed."
 
 
 def _difference_text(difference: float | None) -> str:

@@ -146,6 +146,14 @@ def test_more_functions_leave_it_lowered_and_change_no_byte(folder, run_cache):
     assert contents(folder / "dist") == cached
 
 
+def test_a_gpus_entry_is_kept_too(folder, run_cache):
+    setting = "targets.cpu.target=opencl"
+    assert imported(folder, setting) == ["large"]
+    cold = contents(folder / "dist")
+    shutil.rmtree(run_cache / "jobs")
+    assert imported(folder, setting) == [] and contents(folder / "dist") == cold
+
+
 def test_the_params_are_the_same_from_another_file_system(folder, run_cache, monkeypatch):
     real = type(folder).rename
 

@@ -70,7 +70,8 @@ def _is_worth_keeping(spec: EntrySpec, lowered: Lowered) -> bool:
 
 
 def _pickled(model: Model) -> bytes | None:
-    with suppress(RecursionError):
+    # What cannot be kept costs only time.
+    with suppress(RecursionError, pickle.PicklingError, TypeError, AttributeError):
         _Pickler(stream := io.BytesIO()).dump((model, key_of(model[0].bodies)))
         return stream.getvalue()
     return None

@@ -99,3 +99,8 @@ def test_what_is_not_finite_stays_so_and_stays_in_its_row(library, special):
         assert not np.isfinite(y[2]).any()
         assert not y[4].any()
         support.assert_close(np.delete(y, 2, 0), np.delete(x, 2, 0) @ DENSE[name])
+
+
+def test_results_near_the_largest_float_stay_finite(library):
+    x = np.eye(*X.shape, dtype="float32") * np.float32(6e37)
+    support.assert_close(library["plain"](x), x @ PLAIN)

@@ -77,7 +77,8 @@ def _cross(stage: Stage, product: Contraction, weights: crossed.Balanced) -> Sta
     total = ir.reduce_over("add", [depth], left(depth.dim) * right)
     total -= constant("terms", weights.column_terms, column.dim)
     scales = constant("scales", weights.column_scales, column.dim)
-    total *= scales * left(depth.extent + crossed.SCALE)
+    # In this order, since the product of the two scales may overflow where the result does not.
+    total = total * scales * left(depth.extent + crossed.SCALE)
     stage.expr = ir.replace(stage.expr, {product.reduction: total})
 
     scaled = product.left * constant("inputs", weights.depth_scales, ir.position(product.depth))

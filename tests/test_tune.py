@@ -13,6 +13,8 @@ from support import assert_close, normal, require_program
 from tuning_project import recorded, tuned, write_project
 
 import tvmpack
+from tvmpack.tuning import records, session
+from tvmpack.tuning.outcome import Outcome
 
 FAULTS = {
     "lazy": "its answer is wrong",
@@ -157,9 +159,22 @@ def test_it_measures_on_a_worker_which_then_builds_from_the_records(tmp_path, ru
         (["--entry", "produce"], 'Did you mean "product"'),
         (["--set", "tuning=null"], "tuning: planted.tuning"),
         (["--results", "missing.txt"], "cannot read"),
+        (["--set", "tuning=kernels.py"], "is no file of tuning records"),
     ],
 )
 def test_bad_usage_is_refused_before_any_work(tmp_path, monkeypatch, options, words):
     monkeypatch.chdir(write_project(tmp_path))
     code, _, message = command("tune", "recipe.yaml", *options)
     assert code == 2 and words in message and not (tmp_path / "planted.tuning").exists()
+
+
+def test_pruning_spares_what_any_target_uses(tmp_path, monkeypatch):
+    def tune(job, *_):
+        return Outcome("cpu", used=frozenset([job.target_name[0] * 16]))
+
+    monkeypatch.setattr(session, "tune", tune)
+    path = write_project(tmp_path) / "planted.tuning"
+    keys = [("cpu", "b" * 16), ("cpu", "c" * 16), ("gpu", "d" * 16), ("cpu", "d" * 16)]
+    path.write_text("".join(f"v1 {machine} kernel {key} 1 1.00\n" for machine, key in keys))
+    answer("tune", tmp_path / "recipe.yaml", "--prune", "--set", "targets.board.target=llvm")
+    assert list(records.read(path).by_key) == keys[:3]

@@ -76,12 +76,15 @@ def test_records_of_real_schedules_change_the_code_but_not_the_answer(tmp_path):
     assert f"{tmp_path / 'conv.tuning'}:" in (tmp_path / "deps").read_text().splitlines()
     untuned = json.loads((tmp_path / "dist/native/manifest.json").read_text())
 
-    outcome = answer("tune", recipe, "--budget", "1s", "--threads", 2)["targets"]["native"]
+    (machine,), x = untuned["tuning"]["machines"], normal(1, 24, 13, 13)
+    (tmp_path / "conv.tuning").write_text(f"v1 {machine} layer {'0' * 16} 1 1.00")
+    options = ["--budget", "1s", "--threads", 2, "--prune"]
+    outcome = answer("tune", recipe, *options)["targets"]["native"]
+    assert "0" * 16 not in (tmp_path / "conv.tuning").read_text()
     assert outcome["candidates"] >= 3 and not outcome["rejected"] and outcome["threads"] == 2
     layers = [
         r for r in records.read(tmp_path / "conv.tuning").by_key.values() if r.kind == "layer"
     ]
-    (machine,), x = untuned["tuning"]["machines"], normal(1, 24, 13, 13)
     assert layers or outcome["reverted"]
 
     sizes = set()

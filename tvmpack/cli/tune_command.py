@@ -71,7 +71,7 @@ def tune(
         Path | None, Option("--results", metavar="FILE", help="Read what a pack has printed.")
     ] = None,
     prune: Annotated[
-        bool, Option("--prune", help="Drop this machine's records that the target does not use.")
+        bool, Option("--prune", help="Drop this machine's records that no tuned target uses.")
     ] = False,
     cores: Annotated[
         int | None, Option("-j", "--jobs", min=1, help="The cores to compile on. Default: all.")
@@ -103,7 +103,6 @@ def tune(
         cluster=cluster,
         pack=pack,
         candidates=candidates,
-        prune=prune,
     )
     jobs = load_jobs(recipe, only or (), settings=settings or (), need_sources=not results)
     jobs = [_with_entries(job, entry or []) for job in _tunable(jobs, recipe)]
@@ -125,9 +124,10 @@ def tune(
     except KeyboardInterrupt:
         output.note("Interrupted. The finished rounds are recorded; run it again to go on.")
         raise typer.Exit(128 + signal.SIGINT) from None
+    if prune:
+        _prune(done)
     if as_json:
-        targets = {j.target_name: {"records": str(j.tuning), **asdict(own)} for j, own in done}
-        output.print_json({"targets": targets})
+        output.print_json({"targets": {job.target_name: _described(job, own) for job, own in done}})
     else:
         for job, outcome in done:
             _print_outcome(job, outcome)
@@ -176,11 +176,29 @@ def _with_entries(job: Job, names: Sequence[str]) -> Job:
     return replace(job, entries=tuple(chosen), offloads=offloads) if names else job
 
 
+def _prune(done: Sequence[tuple[Job, Outcome]]) -> None:
+    """Only at the end, since targets for one machine may share a file."""
+    from tvmpack.tuning import records
+
+    used: dict[tuple[Path, str], set[str]] = {}
+    for job, outcome in done:
+        assert job.tuning
+        used.setdefault((job.tuning.resolve(), outcome.machine), set()).update(outcome.used)
+    for (path, machine), signatures in used.items():
+        records.prune(path, machine, signatures)
+
+
+def _described(job: Job, outcome: Outcome) -> dict[str, object]:
+    shown = {name: value for name, value in asdict(outcome).items() if name != "used"}
+    return {"records": str(job.tuning), **shown}
+
+
 def _print_outcome(job: Job, outcome: Outcome) -> None:
     from tvmpack.tuning.batch import settings_text
 
+    count = f"{outcome.candidates} candidate{'s' * (outcome.candidates != 1)}"
     if outcome.pack:
-        text = f"Wrote {outcome.candidates} candidates to {outcome.pack}; its README.txt says more."
+        text = f"Wrote {count} to {outcome.pack}; its README.txt says more."
         print(output.printable(text))
         return
     if outcome.winners:
@@ -204,7 +222,7 @@ def _print_outcome(job: Job, outcome: Outcome) -> None:
         output.print_table(headings, times)
     assert job.tuning
     lines = [
-        f"{job.target_name}: measured {outcome.candidates} candidates for {outcome.machine}."
+        f"{job.target_name}: measured {count} for {outcome.machine}."
         + " Nothing is left to try." * outcome.is_exhausted,
         f"The records are as they were, since {outcome.reverted}."
         if outcome.reverted

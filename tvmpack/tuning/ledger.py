@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from tvmpack.cache.machine import digest_of
 from tvmpack.cache.shared import Cache
+from tvmpack.errors import InputError
 from tvmpack.tuning import records
 from tvmpack.tuning.search import History, Search
 
@@ -22,6 +23,9 @@ class Ledger:
         self._path, self._cache = path, cache
         self._note = f"notes/{digest_of(f'tuning {path} {machine} {purpose} {cache.tools}')}"
         self.found = records.read(path)
+        if self.found.is_foreign:
+            message = f"{path} is no file of tuning records, and tuning would write to it"
+            raise InputError(message, remedy='Name a new file in the recipe\'s "tuning".')
         self._written = self.found.of(machine)
         histories = {}
         if cache.store and (content := cache.store.get(self._note)):

@@ -42,6 +42,7 @@ class Outcome:
     is_exhausted: bool = False  # nothing is left to try
     reverted: str | None = None  # why this run's records were taken back
     pack: str | None = None
+    used: frozenset[str] = frozenset()  # the signatures of its kernels and layers
 
 
 def outcome_of(search: Search, results: Results, tuned: int | None) -> Outcome:
@@ -66,6 +67,7 @@ def outcome_of(search: Search, results: Results, tuned: int | None) -> Outcome:
         entries=entries,
         winners=sorted(winners, key=lambda winner: -winner.speedup),
         rejected=search.rejections,
+        used=frozenset(used),
     )
 
 

@@ -56,6 +56,7 @@ class Records:
     other_versions: dict[int, list[int]] = field(default_factory=dict)  # likewise
     other_lines: list[str] = field(default_factory=list)  # those, and comments
     is_missing: bool = False
+    is_foreign: bool = False  # it has text or data, and no sign of being a file of records
 
     def of(self, machine: str) -> dict[str, Record]:
         return {signature: r for (own, signature), r in self.by_key.items() if own == machine}
@@ -87,6 +88,7 @@ def parse(content: bytes) -> Records:
             records.damaged.append(number)
         if line.strip() not in ("", HEADING):
             records.other_lines.append(line.rstrip())
+    records.is_foreign = bool(records.damaged) and not records.by_key and HEADING not in text
     return records
 
 
@@ -115,6 +117,12 @@ def update(path: Path, new: Iterable[Record], dropped: Collection[tuple[str, str
     lines = [HEADING, *records.other_lines, *(kept[key].line() for key in sorted(kept))]
     with whole_file.writing(path) as file:
         file.write("".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape"))
+
+
+def prune(path: Path, machine: str, used: Collection[str]) -> None:
+    own = read(path).of(machine)
+    if unused := [record.key for signature, record in own.items() if signature not in used]:
+        update(path, [], unused)
 
 
 def _record(data: str, note: str) -> Record | None:

@@ -45,7 +45,6 @@ class Options:
     cluster: str | None = None
     pack: Path | None = None
     candidates: int = 12  # in a pack, for each kernel at most
-    prune: bool = False
 
 
 def tune(job: Job, options: Options, cache: Cache, report: Callable[[str], None]) -> Outcome:
@@ -148,9 +147,6 @@ class _Session:
         if reverted := why_worse(last):
             search.records = at_first
         search.reject(judging.Judge(last).rejections())
-        if self._options.prune:
-            used = made.batch.trials[-1 if reverted else CURRENT].sites
-            search.records = {s: r for s, r in search.records.items() if s in used}
         self._ledger.save()
         self._outcome = replace(
             outcome_of(search, last, -1 if reverted else CURRENT),

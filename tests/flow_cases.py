@@ -186,6 +186,20 @@ CASES = {
         w=normal(4, 4),
         limit=np.float32(0.5),
     ),
+    # Each part is written in place: into the next state, and into what the loop collects.
+    "joined_state": case(
+        """g (float[2,32] x) => (float y, float z) {
+            y, z = Loop<body=b (int64 i, bool go, float[2,32] s) => (bool on, float t, float o) {
+                on = Identity(go)  p = MatMul(s, w)  a = Sin(p)  q = MatMul(s, v)
+                t = Concat<axis=1>(q, a)  n = Neg(s)  o = Concat<axis=1>(x, n)
+            }>(most, yes, x)
+        }""",
+        {"x": normal(2, 32)},
+        most=3,
+        yes=True,
+        w=normal(32, 16, scale=0.2),
+        v=normal(32, 16, seed=1, scale=0.2),
+    ),
     "rows_by_slices": case(
         """g (float[n,3] x, int64 count) => (float y) {
             y = Loop<body=b (int64 i, bool go) => (bool on, float row) {

@@ -13,12 +13,14 @@ FLAGS = Path("/proc/cpuinfo").read_text().split()
 
 
 def check_natively(bundle, threads=3):
-    library = tvmpack.load(bundle, threads)
+    library, alone = tvmpack.load(bundle, threads), tvmpack.load(bundle, 1)
     wrong = []
     for name, case in CASES.items():
         for feed in case.feeds:
             try:
-                support.assert_close(library[name](feed), *support.reference(case.model, feed))
+                result = library[name](feed)
+                support.assert_close(result, *support.reference(case.model, feed))
+                assert result.tobytes() == alone[name](feed).tobytes(), "one thread differs"
             except AssertionError as error:
                 wrong.append(f"{name} {[x.shape for x in feed.values()]}: {str(error)[:300]}")
     assert not wrong, "\n".join(wrong)

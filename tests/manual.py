@@ -1,6 +1,7 @@
 """The manual's pages, and the examples in them."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from support import ROOT
@@ -58,6 +59,7 @@ def code_spans(path):
 
 
 def anchors(path):
-    """As GitHub makes them of headings."""
+    """As GitHub makes them of headings, with a number for each that is repeated."""
     headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    names = Counter(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings)
+    return {f"{name}-{n}" if n else name for name, count in names.items() for n in range(count)}

@@ -40,8 +40,11 @@ COMMANDS = {
     "verify": "verify recipe.yaml --inputs in.npz",
     "verify-wrong": "verify recipe.yaml --inputs wrong.npz",
     "verify-layers": "verify recipe.yaml --inputs wrong.npz --layers",
+    "verify-half": "verify recipe.yaml --inputs half.npz",
     "bench": "bench dist/here scale --seconds 0.001 --profile",
     "bench-over-budget": "bench dist/here scale --seconds 0.001 --baseline bench.json --max-size 1",
+    "bench-against": "bench dist/here one --seconds 0.01 --against onnxruntime --model scale.onnx",
+    "tune": "tune recipe.yaml --entry one --budget 1s --set tuning=demo.tuning",
     "inspect": "inspect dist/here --check --html page.html",
     "pack": "pack dist/here --format wheel",
     "program": "program dist/here -o demo-run",
@@ -65,17 +68,21 @@ MEMBERS = {
     "OpenclTensor": "numpy __dlpack__",
     "TvmpackError": "exit_code message where detail remedy",
 }
+OWN_NAMES = ("here", "one", "some", "find", "half")
+# What these keys hold depends on the timings, or on the machine.
+UNSTEADY = ("winners", "rejected", "reverted", "limits", "bound", "share_of_limit")
 # Callers index arrays of these, so that they cannot grow.
 FIXED_STRUCTS = ("tvmpack_tensor_info", "DLTensor")
 
 
 def write_project(folder):
-    """Variants, a size from the data, and an offload that is wrong for large numbers."""
+    """Variants, a size from the data, 16 bits, and an offload that is wrong for large numbers."""
     scale = model(
         "g (float[n,4] x) => (float[n,4] y) { [mix] p = MatMul(x, w) [skip] y = Add(p, x) }",
         w=normal(4, 4),
     )
     find = model("g (int32[3] v) => (int64[1,k] at) { s = Add(v, v)  at = NonZero(s) }")
+    half = model("g (float16[2,4] h) => (float16[2,4] y) { y = Exp(h) }")
     text = model("g (float[2] x) => (string[2] y) { y = Cast<to=8>(x) }")
     onnx.save(text, folder / "text.onnx")
     call = "for (int i = 0; i < {out0.size}; i++) {out0}[i] = {in0}[i] + fminf({in1}[i], 100);"
@@ -83,12 +90,13 @@ def write_project(folder):
     variants = {"one": {"dims": {"n": 1}}, "some": {"dims": {"n": "1..8"}}}
     support.write_recipe(
         folder,
-        {"scale": {"model": scale, "variants": variants}, "find": find},
+        {"scale": {"model": scale, "variants": variants}, "find": find, "half": half},
         name="demo",
         targets={"here": {"target": "llvm", "offload": ["adder"]}},
         offloads={"adder": {"headers": ["math.h"], "rules": [rule]}},
     )
     np.savez(folder / "in.npz", x=normal(1, 4))
+    np.savez(folder / "half.npz", h=normal(2, 4).astype("float16"))
     np.savez(folder / "wrong.npz", x=np.full((1, 4), 1000, "float32"))
 
 
@@ -166,8 +174,8 @@ def json_keys(path, value):
     if isinstance(value, dict):
         for key, item in value.items():
             # The project's own names, and what its compiler chose, are no part of the format.
-            own = key in ("here", "one", "some", "find") or not re.fullmatch(r"[a-z_0-9]+", key)
-            yield from json_keys(f"{path}.{'*' if own else key}", item)
+            own = key in OWN_NAMES or not re.fullmatch(r"[a-z_0-9]+", key)
+            yield from json_keys(f"{path}.{'*' if own else key}", None if key in UNSTEADY else item)
     elif isinstance(value, list):
         for item in value:
             yield from json_keys(f"{path}[]", item)

@@ -32,7 +32,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / name if name else page
         if not path.exists() or (anchor and anchor not in anchors(path)):
             broken.append(link)
-    assert set(broken) <= {"peers.svg"}  # `make peers` draws it
+    assert not broken
 
 
 def wrong_words(text):

@@ -1,7 +1,7 @@
 """What has been released keeps working: the public surface, and the files that it wrote.
 
-`data/released/VERSION/` has files as that release wrote them for the project of `surface.py`. They
-are never edited. Bundles there lack their libraries, headers and build systems' files.
+`data/released/VERSION/` has files as that release wrote them, and they are never edited. Bundles
+there lack their libraries, headers and build systems' files.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ from tvmpack.export import folder as export_folder
 from tvmpack.layers.record import read_record
 from tvmpack.layers.recording import read_recording
 from tvmpack.program import Weight
+from tvmpack.tuning import records
 
 FIRST = ROOT / "tests/data/released/0.1.0"
 BUNDLES = sorted(path.parent for path in FIRST.parent.glob("*/*/manifest.json"))
@@ -94,6 +95,16 @@ def test_an_earlier_recording_is_read():
 def test_an_earlier_profile_is_read(tmp_path):
     assert read_profile(FIRST / "bench.json")["some"].inputs == {"x": [8, 4]}
     answer("inspect", FIRST / "here", "--html", tmp_path / "p", "--profile", FIRST / "bench.json")
+
+
+def test_earlier_tuning_records_are_read_and_written_again_as_they_were(tmp_path):
+    path = FIRST / "conv.tuning"
+    read = records.read(path)
+    assert not list(read.problems())
+    found = read.of("x86_64/x86-64-v3").values()
+    assert {record.kind for record in found} == {"kernel", "layer"}
+    records.update(tmp_path / "again", found)
+    assert (tmp_path / "again").read_text() == path.read_text()
 
 
 def test_an_earlier_exported_tree_is_known_and_its_edits_are_guarded(tmp_path):

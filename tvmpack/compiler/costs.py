@@ -8,9 +8,9 @@ from tvmpack import dims
 from tvmpack.compiler.ir import bfloat, contraction, integer_winograd, winograd
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Stage, Step
 from tvmpack.compiler.ir.nest import Nest
 from tvmpack.compiler.ir.quads import QUAD_PACKINGS
+from tvmpack.compiler.ir.steps import Stage, Step
 from tvmpack.dims import Dim
 from tvmpack.dtypes import is_float, itemsize
 from tvmpack.program import Cost

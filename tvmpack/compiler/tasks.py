@@ -13,7 +13,8 @@ from typing import Any
 from tvmpack.compiler import dump, entry_cache, parent
 from tvmpack.compiler.choices import Choices, Layers, Settings, for_layers
 from tvmpack.compiler.frontends import import_entry
-from tvmpack.compiler.ir.graph import Foreign, Graph
+from tvmpack.compiler.ir.graph import Graph
+from tvmpack.compiler.ir.steps import Foreign
 from tvmpack.compiler.levels import Level, cpu_levels
 from tvmpack.compiler.lower import ProgramBuilder
 from tvmpack.compiler.offload import Placer

@@ -16,11 +16,8 @@ from tvmpack.compiler.ir.expr import Buffer, Expr
 from tvmpack.compiler.ir.model_map import ModelMap
 from tvmpack.compiler.ir.room import FoldingRoom, excess
 from tvmpack.compiler.ir.steps import (
-    Choice,
     Control,
     Define,
-    Foreign,
-    Loop,
     Operator,
     Origin,
     Read,
@@ -30,10 +27,6 @@ from tvmpack.compiler.ir.steps import (
 from tvmpack.dims import MAX_DIM, Dim, Measured
 from tvmpack.program import Requirement
 
-__all__ = [
-    "Choice", "Control", "Define", "Foreign", "Graph", "InvalidModel", "Loop",
-    "Operator", "Origin", "Read", "Stage", "Step", "Unsupported", "check_size",
-]  # fmt: skip
 _NO_ORIGIN = Origin("", "")
 
 

@@ -13,8 +13,9 @@ from tvmpack import dims
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import is_move, recognise_attention
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage, Step
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.ir.steps import Stage, Step
 
 MAX_FUSED_NODES = 200
 # A row that is computed once and read several times should stay in the cache.

@@ -14,8 +14,9 @@ from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction, any_product, is_move, recognise_attention
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.nest import scattered
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.compiler.passes import vendor
 from tvmpack.compiler.passes.fold import fold_scales_into_weights
 from tvmpack.compiler.passes.fuse import fuse_attention, fuse_producers, inline_moves

@@ -14,9 +14,10 @@ from tvmpack.compiler.ir import evaluate
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.contraction import Contraction, any_product
 from tvmpack.compiler.ir.expr import Buffer, Expr
-from tvmpack.compiler.ir.graph import Graph, Stage
+from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.kernel import anonymise
 from tvmpack.compiler.ir.nest import Nest
+from tvmpack.compiler.ir.steps import Stage
 from tvmpack.dims import Atom, Dim
 from tvmpack.dtypes import is_float
 

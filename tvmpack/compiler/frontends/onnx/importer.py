@@ -24,8 +24,9 @@ from tvmpack.compiler.frontends.onnx.node import (
 from tvmpack.compiler.frontends.onnx.operators import CONVERTERS
 from tvmpack.compiler.frontends.signature import Dimensions
 from tvmpack.compiler.ir.expr import Buffer
-from tvmpack.compiler.ir.graph import Graph, InvalidModel, Origin, Unsupported, check_size
+from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported, check_size
 from tvmpack.compiler.ir.room import FoldingRoom
+from tvmpack.compiler.ir.steps import Origin
 from tvmpack.dtypes import is_half
 from tvmpack.errors import CompileError, InputError
 from tvmpack.job import EntrySpec, HubSource, OnnxSource

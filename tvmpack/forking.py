@@ -36,6 +36,14 @@ _servers: dict[Any, _Server] = {}
 _lock = threading.Lock()
 
 
+def python_command(module: str, function: str, descriptor: int) -> list[str]:
+    """Calls a function of this very copy of tvmpack, without the current folder on the path."""
+    package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    start = f"import sys; sys.path[0] = {package_parent!r}; import tvmpack; del sys.path[0]; "
+    start += f"from {module} import {function}; {function}({descriptor})"
+    return [sys.executable, "-c", start]
+
+
 class _Server:
     def __init__(self, variables: Mapping[str, str], folder: str | None) -> None:
         self.modules: list[str] = []  # to import before the next fork
@@ -43,12 +51,9 @@ class _Server:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         self._output, self._shown = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        package_parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        start = f"import sys; sys.path[0] = {package_parent!r}; import tvmpack; del sys.path[0]; "
-        start += f"from tvmpack.compiler.fork_server import main; main({theirs.fileno()})"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", start],
+                python_command("tvmpack.compiler.fork_server", "main", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -10,17 +10,16 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any
 
 from tvmpack.errors import BundleError, TvmpackError
+from tvmpack.forking import python_command
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,9 @@ class Side:
         self.name, self.times = name, list[float]()
         self._connection, theirs = Pipe()
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
-        package_parent = str(Path(__file__).absolute().parents[2])
-        start = f"import sys; sys.path[0] = {package_parent!r}; import tvmpack; del sys.path[0]; "
-        start += f"from tvmpack.bench.sides import serve; serve({theirs.fileno()})"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", start],
+                python_command(__name__, "serve", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=self._printed,
                 stderr=self._printed,

@@ -35,6 +35,16 @@ def test_links_lead_somewhere(page):
     assert not broken
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\)", prose(PAGES[0]), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_every_flag_is_explained_somewhere():
+    words = {word for page in PAGES for word in re.findall(r"(?<![\w-])-[\w-]+", page.read_text())}
+    assert set().union(*FLAGS.values()) - words <= {"--help"}
+
+
 def wrong_words(text):
     """Of each tvmpack command in a line of shell or Make, or in a synopsis."""
     for name, rest in re.findall(

@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import opencl_support
 import pytest
 import support
 from manual import examples
@@ -112,6 +113,26 @@ def test_a_python_example_gives_the_right_result(project, monkeypatch, page, wor
     exec(find(page, words).text, names)
     expected = {"logits": SCORES, "y": SCORES, "c": a @ b, "boxes": rows[rows.min(axis=1) > 0]}
     assert_close(names[result], expected[result])
+
+
+def test_the_opencl_example_gives_the_right_result(tmp_path, monkeypatch):
+    images, weights = normal(1, 8), normal(8, 1000)
+    classify = model("g (float[1,8] x) => (float[1,1000] y) { y = MatMul(x, w) }", w=weights)
+    opencl_support.build(tmp_path, {"classify": classify})
+    monkeypatch.chdir(tmp_path)
+    names = {"tvmpack": tvmpack, "images": images}
+    exec(find("opencl.md", "to_device").text, names)
+    assert_close(names["logits"], images @ weights)
+
+
+def test_the_plugin_example_writes_the_vendors_calls(tmp_path):
+    shutil.copytree(ROOT / "configs/offloads/imp/vendor", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "plugin.py").write_text(find("offloads.md", "class Imp").text)
+    offload = {"plugin": "plugin.py:Imp", "headers": ["imp.h"], "sources": ["imp.c"]}
+    twice = model("g (int32[3] x) => (int32[3] y) { y = Add(x, x) }")
+    bundle = support.build(tmp_path, {"twice": twice}, offloads={"imp": offload})["native"]
+    assert bundle.manifest["entries"]["twice"]["vendor_calls"] == {"imp": 1}
+    assert tvmpack.load(bundle)["twice"](np.int32([1, 2, 3])).tolist() == [2, 4, 6]
 
 
 def test_the_wheel_is_installed_and_called(project, shell):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,20 +14,16 @@ from tvmpack import limits
 from tvmpack.errors import InputError, TvmpackError, suggest
 from tvmpack.job import (
     CpuTarget,
-    EntrySpec,
-    Files,
     GpuTarget,
-    HubSource,
     Job,
-    Offload,
-    PythonSource,
-    Source,
     Toolchain,
-    model_source,
 )
 from tvmpack.recipe import schema
 from tvmpack.recipe.document import Document, Key, located, path_mistake
+from tvmpack.recipe.entries import Entries
+from tvmpack.recipe.file_names import bundle_files, with_vendor_libraries
 from tvmpack.recipe.gpu_targets import parse_gpu_target
+from tvmpack.recipe.names import check_identifier, default_name, is_file_name, is_reserved
 from tvmpack.recipe.offloads import check_offload_names, resolve_offloads
 from tvmpack.recipe.overrides import override
 from tvmpack.recipe.targets import parse_target, read_options
@@ -36,9 +31,6 @@ from tvmpack.recipe.toolchains import Definition
 from tvmpack.recipe.variables import expand
 from tvmpack.toolchain import bundled
 from tvmpack.triple import Triple, Version, parse_version, version_text
-
-_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
-_SHARED_NAMES = {"linux": "lib{name}.so", "macos": "lib{name}.dylib", "windows": "{name}.dll"}
 
 
 def load_jobs(
@@ -84,11 +76,6 @@ def _check_counts(document: Document) -> None:
             raise document.error((key,), message, "Divide it into several recipes.")
 
 
-def _is_file_name(text: str) -> bool:
-    plain = re.fullmatch(r"\w[\w.+@ =-]{0,150}", text)
-    return bool(plain) and len(text.encode()) <= limits.FILE_NAME_BYTES
-
-
 def _each_target(
     document: Document,
     only: Sequence[str],
@@ -113,29 +100,6 @@ def _each_target(
         return jobs
 
 
-def default_name(stem: str) -> str:
-    # Without accents, since macOS spells "é" in a file's name with two characters.
-    letters = [c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c)]
-    name = re.sub(r"[^A-Za-z0-9]+", "_", "".join(letters)).strip("_")[:90] or "model"
-    return f"model_{name}" if name[0].isdigit() or _is_reserved(name) else name
-
-
-def _is_reserved(name: str) -> bool:
-    """Names whose API would clash with the runtime's or the C library's, as `shm_open` does."""
-    return name in ("tp", "tvmpack", "shm", "sem", "mq", "iconv") or name.startswith(("tp_", "_"))
-
-
-def parse_hub(text: str, revision: str | None = None) -> HubSource:
-    """Raises ValueError."""
-    found = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/([^@]+)(?:@(.+))?", text)
-    if found is None:
-        raise ValueError(f'"{text}" is not of the form hf://owner/repo[@revision]/path.onnx')
-    revisions = set(filter(None, [found[2], found[4], revision]))
-    if len(revisions) > 1:
-        raise ValueError(f'"{text}" is given two revisions')
-    return HubSource(found[1], found[3], revisions.pop() if revisions else None)
-
-
 def _with_variables(document: Document, only: Sequence[str]) -> Any:
     """The recipe's data with the variables read that this build needs, but for toolchains'."""
     if not isinstance(document.data, dict):
@@ -157,18 +121,6 @@ def _with_variables(document: Document, only: Sequence[str]) -> Any:
     return data
 
 
-def _with_vendor_libraries(files: Files, offloads: Sequence[Offload]) -> Files:
-    taken, shipped = {name.lower() for name in files.all}, dict[str, Path]()
-    for library in (library for offload in offloads for library in offload.libraries):
-        if library.shipped and library.path:
-            path = library.path.resolve()
-            if shipped.setdefault(library.name, path) != path or library.name.lower() in taken:
-                message = f'two files of the bundle would be named "{library.name}"'
-                remedy = 'Change "name" or "files", or list only one of the libraries.'
-                raise InputError(message, where=library.where, remedy=remedy)
-    return replace(files, vendor_libraries=tuple(shipped))
-
-
 class _Resolver:
     def __init__(self, document: Document, only: Sequence[str], need_sources: bool) -> None:
         self.document, self.only, self.need_sources = document, only, need_sources
@@ -178,8 +130,8 @@ class _Resolver:
     def jobs(self, out: str | os.PathLike[str] | None) -> list[Job]:
         recipe, only = self.recipe, self.only
         name = recipe.name or default_name(self.document.path.stem)
-        self._check_identifier(("name",), name)
-        if _is_reserved(name):
+        check_identifier(self.document, ("name",), name)
+        if is_reserved(name):
             raise self.document.error(
                 ("name",), f'the name "{name}" is reserved', "Choose another."
             )
@@ -193,7 +145,7 @@ class _Resolver:
 
     def _job(self, name: str, target_name: str, root: Path) -> Job:
         key, settings = ("targets", target_name), self.recipe.targets[target_name]
-        if not _is_file_name(target_name):
+        if not is_file_name(target_name):
             remedy = "Use letters, digits, dots, dashes and underscores."
             raise self.document.error(key, f'target "{target_name}" cannot name a folder', remedy)
         definition = None
@@ -212,11 +164,17 @@ class _Resolver:
             definition = Definition.of_preset("gcc" if is_native else "gcc-cross")
         toolchain = definition.toolchain(target.triple) if definition else Toolchain()
         target = replace(target, glibc=self._glibc(key, settings, definition, target.triple))
-        entries = tuple(
-            replace(entry, has_offloads=bool(offloads))
-            for entry in self._entries(settings.precision)
+        plain = Entries(self.document, self.recipe, self.need_sources).resolved(settings.precision)
+        entries = tuple(replace(entry, has_offloads=bool(offloads)) for entry in plain)
+        files = bundle_files(
+            self.document,
+            self.recipe.files,
+            name,
+            target_name,
+            entries,
+            target.triple.system,
+            static,
         )
-        files = self._files(name, target_name, entries, target.triple.system, static)
         tuning = settings.tuning or self.recipe.tuning
         tuning_key = (*key, "tuning") if settings.tuning else ("tuning",)
         return Job(
@@ -226,7 +184,7 @@ class _Resolver:
             toolchain=toolchain,
             opt_level=settings.opt_level,
             entries=entries,
-            files=_with_vendor_libraries(files, offloads),
+            files=with_vendor_libraries(files, offloads),
             folder=self.folder,
             out=root / target_name,
             static=static,
@@ -276,134 +234,9 @@ class _Resolver:
             raise self.document.error(key, message, remedy)
         return parse_version(text)
 
-    def _check_identifier(self, key: Key, name: str) -> None:
-        if not re.fullmatch(_IDENTIFIER, name):
-            remedy = f'It becomes part of C names. Try "{default_name(name)}".'
-            raise self.document.error(key, f'"{name}" is not a C identifier', remedy)
-
-    def _entries(self, precision: str) -> tuple[EntrySpec, ...]:
-        keys: dict[str, Key] = {name: ("functions", name) for name in self.recipe.functions}
-        entries = []
-        for function_name, function in self.recipe.functions.items():
-            key: Key = ("functions", function_name)
-            self._check_identifier(key, function_name)
-            if not function.variants:
-                entries.append(
-                    self._entry(function_name, function_name, [(key, function)], precision)
-                )
-            for name, variant in function.variants.items():
-                own: Key = (*key, "variants", name)
-                self._check_identifier(own, name)
-                if name in keys:
-                    remedy = (
-                        f"Rename one of them. The other is at {self.document.where(keys[name])}"
-                    )
-                    raise self.document.error(own, f'the entry "{name}" is defined twice', remedy)
-                keys[name] = own
-                layers = [(key, function), (own, variant)]
-                entries.append(self._entry(name, function_name, layers, precision))
-        return tuple(entries)
-
-    def _entry(
-        self, name: str, function: str, layers: Sequence[tuple[Key, schema.Variant]], precision: str
-    ) -> EntrySpec:
-        """Later layers override earlier ones, key by key."""
-        merged: dict[str, dict[str, Any]] = {"args": {}, "inputs": {}, "dims": {}}
-        places = {}
-        for key, layer in layers:
-            precision = layer.precision or precision
-            for section, values in merged.items():
-                for item, value in getattr(layer, section).items():
-                    values[item] = value
-                    places[f"{section}.{item}"] = self.document.where((*key, section, item))
-        key, layer = next(((k, v) for k, v in layers[::-1] if v.model or v.python), layers[-1])
-        if bool(layer.model) == bool(layer.python):
-            raise self.document.error(
-                key, f'"{name}" needs either "model" or "python", and not both'
-            )
-        key = (*key, "model" if layer.model else "python")
-        places["source"] = self.document.where(key)
-        # A function's revision is that of its own model, not of one that a variant brings.
-        related = [v for _, v in layers if v is layer or not v.model]
-        revision = next((v.revision for v in related[::-1] if v.revision), None)
-        source = self._source(key, layer, revision, merged["args"])
-        inputs = tuple((item, tuple(shape)) for item, shape in merged["inputs"].items())
-        dims = tuple(merged["dims"].items())
-        return EntrySpec(name, function, source, inputs, dims, precision, places)
-
-    def _source(
-        self, key: Key, layer: schema.Variant, revision: str | None, args: dict[str, Any]
-    ) -> Source:
-        if layer.model and args:
-            raise self.document.error(
-                key, '"args" belongs to "python", not to a model', 'Try "dims".'
-            )
-        if layer.model and layer.model.startswith("hf:"):
-            try:
-                return parse_hub(layer.model, revision)
-            except ValueError as reason:
-                raise self.document.error(key, str(reason)) from None
-        if revision:
-            raise self.document.error(key, '"revision" belongs to an hf:// model')
-        if layer.model and re.match(r"\w+://", layer.model):
-            remedy = "Download the file, or write hf://owner/repo/path for one on Hugging Face."
-            raise self.document.error(key, "a model cannot be read from a URL", remedy)
-        if layer.model:
-            return model_source(self._existing(key, layer.model, "model"))
-        file, _, name = (layer.python or "").rpartition(":")
-        if not file or not name.isidentifier():
-            raise self.document.error(key, '"python" must be file.py:callable')
-        return PythonSource(self._existing(key, file, "Python file"), name, tuple(args.items()))
-
     def _written(self, key: Key, text: str) -> Path:
         """A path that need not exist yet, so a mistake in it would not show."""
         path = located(self.folder, text)
         if not os.path.exists(path) and (remedy := path_mistake(text)):
             raise self.document.error(key, f"cannot use the path {text!r}", remedy)
         return path
-
-    def _existing(self, key: Key, text: str, what: str) -> Path:
-        path = located(self.folder, text)
-        if self.need_sources and not os.path.isfile(path):
-            beside = path.parent.glob("*") if os.path.isdir(path.parent) else ()
-            nearby = sorted(p.name for p in beside if p.suffix == path.suffix)
-            remedy = suggest(path.name, nearby, "files there") if nearby else ""
-            remedy = path_mistake(text) or remedy or "Relative paths start at the recipe's folder."
-            raise self.document.error(key, f"the {what} {path} is not a file", remedy)
-        return path
-
-    def _files(
-        self, name: str, target: str, entries: Sequence[EntrySpec], system: str, static: bool
-    ) -> Files:
-        def file_name(part: str, entry: str = "") -> str:
-            usual = "lib{name}.a" if static else _SHARED_NAMES[system]
-            text: str | None = getattr(self.recipe.files, part)
-            text = usual if text is None else text
-            text = text.replace("{name}", name).replace("{target}", target)
-            text = text.replace("{entry}", entry) if entry else text
-            if not _is_file_name(text):
-                remedy = "Leave folders out. It may use {name}, {target} and, for graph, {entry}."
-                raise self.document.error(
-                    ("files", part), f'"{text}" is no plain file name', remedy
-                )
-            return text
-
-        graphs = tuple((entry.name, file_name("graph", entry.name)) for entry in entries)
-        imports = file_name("import_library") if system == "windows" and not static else None
-        files = Files(
-            library=file_name("library"),
-            header=file_name("header"),
-            params=file_name("params"),
-            graphs=graphs,
-            plan=f"{name}.plan.json",
-            cmake=f"{name}Config.cmake",
-            pkg_config=f"{name}.pc",
-            import_library=imports,
-        )
-        seen: set[str] = set()
-        for file in files.all:
-            if file.lower() in seen:
-                remedy = "Give each part its own name, and put {entry} into that of the graph."
-                raise self.document.error(("files",), f'two files would be named "{file}"', remedy)
-            seen.add(file.lower())
-        return files

@@ -12,7 +12,8 @@ from tvmpack.errors import InputError
 from tvmpack.job import HubSource, OnnxSource, TorchSource, model_source
 from tvmpack.model_files import onnx_file, torch_file
 from tvmpack.recipe.document import typed
-from tvmpack.recipe.resolve import default_name, parse_hub
+from tvmpack.recipe.entries import parse_hub
+from tvmpack.recipe.names import default_name
 from tvmpack.triple import Triple
 
 # Named CPUs, not "native", so that the output does not depend on the machine that builds it.

@@ -1,5 +1,6 @@
 """Build what is past each limit, under a cap on memory and time. Each must get its message."""
 
+import ctypes
 import os
 import resource
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from tvmpack import limits
 
 MEMORY, CPU_SECONDS = 2 << 30, 20
 FUNCTION = "functions: {f: {model: m.onnx}}\n"
+SET_CHILD_SUBREAPER = 36
 LARGEST = 2**31 - 1
 
 
@@ -156,17 +159,30 @@ def cap():
     resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + CPU_SECONDS, most))
 
 
+def measured(command):
+    """Its exit code and messages, its processes' CPU seconds, and the largest one's peak in KB."""
+    # The compiler's process outlives the command by a moment, and must be waited for here.
+    ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ended = {}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=cap) as process:
+        printed = process.stderr.read().decode()
+        with suppress(ChildProcessError):
+            while True:
+                child, status, used = os.wait4(-1, 0)
+                ended[child] = status, used
+    seconds = sum(used.ru_utime + used.ru_stime for _, used in ended.values())
+    peak = max(used.ru_maxrss for _, used in ended.values())
+    return os.waitstatus_to_exitcode(ended[process.pid][0]), printed, seconds, peak
+
+
 def main():
     print("| past the limit on | exit code | CPU seconds | peak MB |", "|" + " --- |" * 4, sep="\n")
     failures = []
     for name, (_, hint) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "tvmpack", "build", written(name, Path(folder))]
-            with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=cap) as process:
-                printed = process.stderr.read().decode()
-                _, status, used = os.wait4(process.pid, 0)
-        code, seconds = os.waitstatus_to_exitcode(status), used.ru_utime + used.ru_stime
-        print(f"| {name} | {code} | {seconds:.1f} | {used.ru_maxrss >> 10} |", flush=True)
+            code, printed, seconds, peak = measured(command)
+        print(f"| {name} | {code} | {seconds:.1f} | {peak >> 10} |", flush=True)
         if code not in (2, 3) or hint not in printed:
             failures.append(f"{name}: {printed}")
     sys.exit("\n".join(failures) or None)

@@ -85,7 +85,7 @@ def recorded() -> AbstractContextManager[io.StringIO]:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """A heading that starts with ">" aligns its column to the right."""
     lines = [[heading.lstrip(">") for heading in headings]]
-    lines += [[printable(str(cell)) for cell in row] for row in rows]
+    lines += [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
     is_simple = all(c.isascii() and c.isprintable() and c == c.rstrip() for v in lines for c in v)
     if is_simple and not sys.stdout.isatty() and sum(widths) + 2 * len(widths) < _UNLIMITED:

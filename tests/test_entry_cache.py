@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import shutil
+import struct
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from cached_project import contents
 from support import assert_close, model, normal, reference, write_recipe
 
 import tvmpack
+from tvmpack import worker
 from tvmpack.builder import build_all
 from tvmpack.cache.entries import Entries
 from tvmpack.cache.lookup import Lookup
@@ -34,6 +36,13 @@ FUNCTION = """from tvm import te
 def f():
     x = te.placeholder((4,), "float32", "x")
     return [x, te.compute((4,), lambda i: x[i] + 1)]
+"""
+LOWERING = """from tvmpack.compiler import kernel_cache, tasks
+from tvmpack.compiler.ir.expr import new_axes
+def after(serials, job, report):
+    new_axes([1] * serials)
+    tasks.lower(job, [], builder := tasks.ProgramBuilder(job, []), {}, report)
+    return kernel_cache.key_of(builder.bodies)
 """
 
 
@@ -170,6 +179,28 @@ def test_the_params_are_the_same_from_another_file_system(folder, run_cache, mon
         shutil.rmtree(run_cache / name)
     assert imported(folder)
     assert contents(folder / "dist") == moved
+
+
+def test_the_params_have_the_rights_that_their_folder_gives(folder, tmp_path):
+    # The access list of a team's folder: its owner and group may write, and others do nothing.
+    rules = [struct.pack("<HHi", *rule, -1) for rule in [(1, 7), (4, 7), (32, 0)]]
+    os.setxattr(tmp_path, "system.posix_acl_default", struct.pack("<I", 2) + b"".join(rules))
+    write_large(folder, 4)
+    tvmpack.build(folder / "recipe.yaml", out=tmp_path)
+    [params] = tmp_path.glob("cpu/*.params")
+    assert params.stat().st_mode & 0o777 == 0o660
+
+
+def test_an_entry_is_lowered_alike_whatever_was_lowered_before(tmp_path, monkeypatch):
+    """Those from the cache take no serials, and a sum of two lookups is ordered by them."""
+    text = "g (float[5, 6, 7] x, int64[4, 1] i, int64[4, 1] j) => (float[4, 7] y) {"
+    text += "ij = Concat<axis = 1>(i, j)\n y = GatherND(x, ij)}"
+    onnx.save(model(text), tmp_path / "m.onnx")
+    write_recipe(tmp_path, {"m": "m.onnx"}, targets={"gpu": {"target": "opencl"}})
+    (tmp_path / "lowering.py").write_text(LOWERING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    [job] = load_jobs(tmp_path / "recipe.yaml")
+    assert len({worker.call("lowering:after", serials, job) for serials in range(8)}) == 1
 
 
 def test_damaged_weights_are_made_again(folder, run_cache):

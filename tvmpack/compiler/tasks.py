@@ -13,6 +13,7 @@ from typing import Any
 from tvmpack.compiler import dump, entry_cache, parent
 from tvmpack.compiler.choices import Choices, Layers, Settings, for_layers
 from tvmpack.compiler.frontends import import_entry
+from tvmpack.compiler.ir.expr import start_series
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.compiler.ir.steps import Foreign
 from tvmpack.compiler.levels import Level, cpu_levels
@@ -159,6 +160,7 @@ def _graphs(job: Job, report: Report) -> Iterator[tuple[EntrySpec, Graph, Placem
     placer = Placer(job) if job.offloads else None
     for spec in job.entries:
         report(f"importing {spec.name}")
+        start_series(spec.name)
         graph = import_entry(replace(spec, on_gpu=bool(job.gpu)))
         graph.remove_dead_steps()
         dump.imported(spec.name, graph)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import mmap
+import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -67,7 +69,23 @@ class HandedOver(ParamsFile):
         return self._identity or super().identity()
 
     def write(self, path: Path) -> None:
-        try:
-            self._file.rename(path)
-        except OSError:  # there is none, or it is on another file system
-            super().write(path)
+        with suppress(OSError):  # there is none, or it is on another file system
+            if _rights(self._file) == _rights_of_new(path):
+                self._file.rename(path)
+                return
+        super().write(path)
+
+
+def _rights(path: Path) -> tuple[int, int, dict[str, bytes]]:
+    """A file that is moved keeps them. The last are its access lists and labels."""
+    found = path.stat()
+    return found.st_mode, found.st_gid, {n: os.getxattr(path, n) for n in os.listxattr(path)}
+
+
+def _rights_of_new(path: Path) -> tuple[int, int, dict[str, bytes]]:
+    """A team's folder may give its files a group or an access list."""
+    path.touch()
+    try:
+        return _rights(path)
+    finally:
+        path.unlink()

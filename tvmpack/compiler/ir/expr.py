@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import math
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +28,7 @@ from tvmpack.dims import Atom, Axis, Dim, Shape
 from tvmpack.dtypes import arithmetic_type, is_float, is_half
 
 _serials = itertools.count()
+_series: dict[int, itertools.count[int]] = {}  # by their starts
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 # Nodes that hold a loop of their own.
@@ -65,6 +67,16 @@ class Buffer:
         if self.data is not None and isinstance(at, int) and 0 <= at < self.data.size:
             return const(self.data.flat[at], self.dtype)
         return node("load", self.dtype, indices=tuple(indices), data=self)
+
+
+def start_series(name: str) -> None:
+    """Serials decide the order of lookups, so an entry's must not depend on what came before it.
+
+    None is given twice, since lookups with equal serials would pass for each other.
+    """
+    global _serials
+    start = (2**32 + zlib.crc32(name.encode())) * 10**9
+    _serials = _series.setdefault(start, itertools.count(start))
 
 
 def constant_buffer(name: str, data: NDArray[Any], packing: str = "") -> Buffer:

@@ -49,6 +49,8 @@ class _Server:
         self.modules: list[str] = []  # to import before the next fork
         self._lock = threading.RLock()
         self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # whatever the program's default timeout
         self._replies = self._socket.makefile("rb")
         self._output, self._shown = tempfile.TemporaryFile(), 0  # noqa: SIM115
         with theirs:
@@ -169,10 +171,18 @@ def _place(folder: str | None) -> str | None:
     return None
 
 
-def _settings() -> tuple[set[int], list[tuple[int, tuple[int, int]]]]:
-    """What a new process would inherit: its cores and its limits."""
+def _settings() -> tuple[set[int], list[tuple[int, tuple[int, int]]], int | None]:
+    """What a new process would inherit: its cores, its limits and its umask."""
     kinds = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
-    return os.sched_getaffinity(0), [(kind, resource.getrlimit(kind)) for kind in kinds]
+    return os.sched_getaffinity(0), [(kind, resource.getrlimit(kind)) for kind in kinds], _umask()
+
+
+def _umask() -> int | None:
+    """`os.umask` tells it only by changing it, for all threads."""
+    with suppress(OSError), open("/proc/self/status", "rb") as file:
+        if found := re.search(rb"(?m)^Umask:\s*(\d+)", file.read()):
+            return int(found[1], 8)
+    return None
 
 
 def _server_for(
@@ -181,7 +191,8 @@ def _server_for(
     read = sorted(item for item in variables.items() if _READ_AT_START.match(item[0]))
     lists = [value for name, value in read if name in ("PYTHONPATH", "LD_LIBRARY_PATH")]
     is_relative = not all(os.path.isabs(part) for text in lists for part in text.split(":"))
-    key = (os.getpid(), without_tvm, *read, is_relative and _place(folder))
+    user = os.geteuid(), os.getegid(), *os.getgroups()
+    key = (os.getpid(), user, without_tvm, *read, is_relative and _place(folder))
     with _lock:
         for old in [k for k, server in _own_servers().items() if server.process.poll() is not None]:
             del _servers[old]
@@ -193,6 +204,15 @@ def _server_for(
 def _own_servers() -> dict[Any, _Server]:
     """A fork of this process must leave these alone."""
     return {key: server for key, server in _servers.items() if key[0] == os.getpid()}
+
+
+def _unlock() -> None:
+    """The thread that held it is not in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock)
 
 
 @atexit.register

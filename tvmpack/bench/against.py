@@ -190,13 +190,5 @@ def _model_for(name: str, files: Sequence[Path], work: Path) -> Path:
         raise InputError(f"it needs the model as {kind}", remedy="Name one with --model.")
     translated = work / "model.onnx"
     if not translated.exists():
-        worker.call(f"{__name__}:translate", files[0], translated)
+        worker.call("translate_torch", files[0], translated, "")
     return translated
-
-
-def translate(program: Path, translated: Path, report: object) -> None:
-    """In the compiler's process."""
-    from tvmpack.compiler.frontends.torch import loading, translation
-
-    loading.silence()
-    translation.translate(program, translated, "")

@@ -33,13 +33,23 @@ _ALWAYS = ("tvmpack.compiler.tasks", "tvmpack.compiler.cpu_kernels", "tvmpack.co
 
 def main(descriptor: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or it could not wait for its workers
     gc.set_threshold(20_000)  # compiling makes many objects, and little garbage
     sys.setrecursionlimit(10_000)
     os.set_inheritable(descriptor, False)
-    channel, imports = socket.socket(fileno=descriptor), Reads()
     workers = set[int]()
-    _import(_ALWAYS, imports)
-    while select.select([channel], [], [], None if workers else _IDLE_SECONDS)[0]:
+    with suppress(ConnectionError):  # the parent was killed in the middle of a request
+        _answer(socket.socket(fileno=descriptor), workers)
+    for pid in list(workers):
+        _end(pid, workers)
+    os._exit(0)
+
+
+def _answer(channel: socket.socket, workers: set[int]) -> None:
+    _import(_ALWAYS, imports := Reads())
+    waiting = select.poll()  # `select.select` takes no descriptor above 1023
+    waiting.register(channel, select.POLLIN)
+    while waiting.poll(None if workers else _IDLE_SECONDS * 1000):
         size, descriptors, *_ = socket.recv_fds(channel, 8, 3)
         if not size:
             break
@@ -60,9 +70,6 @@ def main(descriptor: int) -> NoReturn:
         for descriptor in descriptors:
             os.close(descriptor)
         channel.sendall(pickle.dumps(reply))
-    for pid in list(workers):
-        _end(pid, workers)
-    os._exit(0)
 
 
 def _import(modules: Sequence[str], imports: Reads) -> None:
@@ -76,8 +83,9 @@ def _import(modules: Sequence[str], imports: Reads) -> None:
 
 
 def _is_current(imports: Reads) -> bool:
-    """Installing a package changes its site's folder."""
-    paths = {**dict.fromkeys(site_folders(), True), **imports.paths}
+    """Installing a package changes its site's folder. No reads hold tvmpack's own files."""
+    own = [str(m.__file__) for name, m in sys.modules.items() if name.startswith("tvmpack")]
+    paths = {**dict.fromkeys([*site_folders(), *own], True), **imports.paths}
     for path, was_there in paths.items():
         found = machine.signature(path)
         matters = any(found[:1]) or path in site_folders()
@@ -128,7 +136,9 @@ def _move_in(variables: Mapping[str, str], folder: str | None, settings: Any) ->
     importlib.invalidate_caches()
     if folder:
         os.chdir(folder)
-    cores, limits = settings
+    cores, limits, umask = settings
+    if umask is not None:
+        os.umask(umask)
     os.sched_setaffinity(0, cores)
     for kind, limit in limits:
         with suppress(ValueError, OSError):

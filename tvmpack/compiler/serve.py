@@ -39,7 +39,8 @@ def serve(requests: BinaryIO, descriptor: int, imports: Reads) -> None:
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, answers), daemon=True).start()
 
-    with open(descriptor, "wb") as pipe:
+    # It closes only with the process, or that would be killed before it had its own exit code.
+    with open(descriptor, "wb", closefd=False) as pipe:
         steps, asking = ["starting"], threading.Lock()
 
         def send(kind: str, value: Any) -> None:

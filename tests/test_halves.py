@@ -146,4 +146,8 @@ def test_they_fuse_as_float32_does_and_are_only_stored(tmp_path, name, dtype):
 @both_types
 def test_weights_stay_narrow(bundle, dtype):
     weights = [t for t in read_plan(bundle).entries[f"gelu_{dtype}"].tensors if t.home == "weight"]
-    assert {tensor.dtype for tensor in weights} == {dtype}
+    (cpu,) = bundle.manifest["needs"]["cpus"]
+    # A CPU that multiplies bfloat16 may take them two to a word.
+    has_pairs = dtype == "bfloat16" and {"avx512bf16", "bf16"}.intersection(cpu["features"])
+    assert [tensor.dtype for tensor in weights] in ([dtype], ["int32" if has_pairs else dtype])
+    assert int(weights[0].bytes) == 2 * 20 * 48  # in three panels of 16 columns

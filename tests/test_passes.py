@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import support
 from classic_executor import GraphExecutor
-from kernel_cases import CASES, case
+from kernel_cases import CASES, case, separable
 from support import normal
 
 import tvmpack
@@ -46,8 +46,10 @@ SHAPES = case(
     one=np.float32([1, 2, 3]),
 )
 FUSED = ["attention", "attention_symbolic", "layer_norm", "softmax", "gelu"]
-ALL = {"block": BLOCK, "chain": CHAIN, "shapes": SHAPES}
-ALL |= {name: CASES[name] for name in [*FUSED, "separable", "inception"]}
+# The tensor between its two convolutions is more than any CPU is taken to have of cache.
+SEPARABLE = separable([1, 64, 72, 64], 24)
+ALL = {"block": BLOCK, "chain": CHAIN, "shapes": SHAPES, "separable": SEPARABLE}
+ALL |= {name: CASES[name] for name in [*FUSED, "inception"]}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def operators_of_each_kernel(bundle, entry):
 
 
 @pytest.mark.parametrize("level", ["level0", "level3"])
-@pytest.mark.parametrize("name", ["block", "chain", "shapes"])
+@pytest.mark.parametrize("name", ["block", "chain", "shapes", "separable"])
 def test_results_are_right(bundles, level, name):
     (feed,) = ALL[name].feeds
     actual = tvmpack.load(bundles[level])[name](feed)

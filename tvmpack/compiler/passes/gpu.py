@@ -150,7 +150,9 @@ def _attention_suits(gpu: Gpu, fused: Stage, middle: Stage) -> bool:
     attention = recognise_attention(fused.nest.expr, fused.nest.loops)
     if not attention or middle.out.dtype != attention.output.right.dtype:
         return False
-    if not fitting_shapes(attention, gpu):
+    # The block's tables are gone by the time that its epilogue runs.
+    epilogue = ir.walk(fused.nest.expr, stop=frozenset({"reduce"}))
+    if any(part.op == "at" for part in epilogue) or not fitting_shapes(attention, gpu):
         return False
     default = "fused" if dims.estimate(middle.out.size) <= MOST_FUSED_SCORES else "apart"
     return choices.of_layer(fused).pick("attention", default, ["fused", "apart"]) == "fused"

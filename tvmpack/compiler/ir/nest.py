@@ -166,12 +166,21 @@ def split_axis(nest: Nest, axis: Axis, size: Dim) -> Nest:
 def _merged(nest: Nest, outer: Axis, inner: Axis, joined: Axis | None = None) -> Nest | None:
     if outer.dim == 0 or inner.dim == 0:
         return None
-    for load in ir.find(nest.expr, "load"):
-        # Most attempts fail, which strides tell far sooner than a rewrite does.
-        far, near = dims.stride(load.offset, outer), dims.stride(load.offset, inner)
-        if far is not None and near is not None and far != near * inner.extent:
-            return None
+    # Strides tell far sooner than a rewrite whether it fails, and mostly that it succeeds.
+    linear = True
+    for part in ir.walk(nest.expr):
+        for index in part.indices:
+            far, near = dims.stride(index, outer), dims.stride(index, inner)
+            if far is None or near is None:
+                linear = False
+            elif far != near * inner.extent:
+                if part.op == "load":
+                    return None
+                linear = False
     joined = joined or ir.new_axes([outer.extent * inner.extent])[0]
+    rebind: dict[Axis, list[Axis]] = {outer: [], inner: [joined]}
+    if linear:
+        return _with_axes(nest, {outer: 0, inner: joined.dim}, rebind)
     values: dict[Atom, Dim] = {outer: joined.dim // inner.extent, inner: joined.dim % inner.extent}
-    merged = _with_axes(nest, values, {outer: [], inner: [joined]})
+    merged = _with_axes(nest, values, rebind)
     return None if any(joined in atom.leaves for atom in _quotients(merged.expr)) else merged

@@ -1,6 +1,7 @@
 """Each run has a cache of its own, and each test builds its own bundles. Kernels are shared."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,12 @@ def run_cache(tmp_path_factory):
         patch.setenv("TVMPACK_CACHE", str(own))
         patch.delenv("TVMPACK_REMOTE_CACHE", raising=False)
         yield own / LAYOUT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background jobs start with SIGINT ignored, and children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -254,13 +254,8 @@ def test_an_interrupted_build_cleans_up(tmp_path, python, number):
     send = f"psutil.Process().parents()[1].send_signal({number:d})"  # past the fork server
     function = python("import psutil, signal", send, "signal.pause()")
     (tmp_path / "tmp").mkdir()
-    # A shell's background jobs start with SIGINT ignored, and children would inherit that.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        recipe = write_recipe(tmp_path, {"f": function})
-        result = cli("build", recipe, env={"TMPDIR": str(tmp_path / "tmp")})
-    finally:
-        signal.signal(signal.SIGINT, before)
+    recipe = write_recipe(tmp_path, {"f": function})
+    result = cli("build", recipe, env={"TMPDIR": str(tmp_path / "tmp")})
     assert result.returncode == 128 + number
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.glob("tmp/tvmpack-*"))

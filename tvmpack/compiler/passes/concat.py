@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tvmpack import dims
@@ -83,11 +83,15 @@ def _branches(expr: Expr, axis: Axis, start: Dim, length: Dim) -> Iterator[tuple
     yield expr, start, length
 
 
+def _loops_outside(loops: Sequence[Axis], width: Dim) -> int | None:
+    """How many come before those that together are `width` long, if any are."""
+    return next((i for i in range(len(loops)) if ir.extent_of(loops[i:]) == width), None)
+
+
 def _in_rows(nest: Nest, width: Dim) -> Nest | None:
     """The same, with innermost loops that together are `width` long."""
-    for first in range(len(nest.loops)):
-        if ir.extent_of(nest.loops[first:]) == width:
-            return nest
+    if _loops_outside(nest.loops, width) is not None:
+        return nest
     # A schedule of products or reductions has a use for its loops as they are.
     if nest.loops and not ir.loop_nodes(nest.expr) and nest.loops[-1].extent % width == 0:
         return split_axis(nest, nest.loops[-1], width)
@@ -107,7 +111,8 @@ def _chain(whole: Buffer, writers: dict[_Part, tuple[Stage, Nest]]) -> None:
     before: list[Expr] = []
     for number, (part, (stage, nest)) in enumerate(writers.items(), 1):
         loops = nest.loops
-        count = next(i for i in range(len(loops)) if ir.extent_of(loops[i:]) == part.width)
+        count = _loops_outside(loops, part.width)
+        assert count is not None
         place = ir.position(loops[:count]) * pitch + part.start + ir.position(loops[count:])
         stored = ir.node("store", whole.dtype, (nest.expr, *before), indices=(place,))
         stage.become(Nest(stored, loops))

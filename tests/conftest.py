@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from cuda_emulator import Emulator
 
-from tvmpack.cache import LAYOUT, cache_folder
+from tvmpack.cache import LAYOUT
+from tvmpack.machine import cache_folder
 
 # These take minutes, so that a worker that began one last would finish alone.
 SLOWEST = ("test_runners", "test_onnx_operators", "test_configs", "test_cross", "test_commands")

@@ -26,8 +26,8 @@ from cached_project import (
 from support import ROOT, cli
 
 import tvmpack
-from tvmpack import bundle
-from tvmpack.cache import machine, packages
+from tvmpack import bundle, machine
+from tvmpack.cache import packages
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.record import Record
 from tvmpack.cache.shared import Cache
@@ -440,7 +440,7 @@ def test_roundabout_reads_are_noted(tmp_path, monkeypatch, code, found):
         + code
     )
     script = (
-        "import runpy\nfrom tvmpack.cache.watch import watching\n"
+        "import runpy\nfrom tvmpack.reads.watch import watching\n"
         f"with watching() as reads: runpy.run_path({str(tmp_path / 'user.py')!r})\n"
         "print(*reads.paths, *reads.variables, *reads.packages, *reads.unrepeatable, sep='\\n')"
     )

@@ -14,7 +14,7 @@ from tvmpack.compiler.lower import ProgramBuilder
 from tvmpack.compiler.schedules.cpu.machine import machine_for
 from tvmpack.compiler.tasks import lower
 from tvmpack.recipe import load_jobs
-from tvmpack.tuning.records import Record
+from tvmpack.tuning_records import Record
 
 FLAGS = {"avx", "avx2", "fma"}
 pytestmark = pytest.mark.skipif(

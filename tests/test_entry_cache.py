@@ -14,7 +14,7 @@ from support import assert_close, model, normal, reference, write_recipe
 
 import tvmpack
 from tvmpack import worker
-from tvmpack.builder import build_all
+from tvmpack.builder import Builder
 from tvmpack.cache.entries import Entries
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.shared import Cache
@@ -59,7 +59,7 @@ def write_large(folder, seed):
 def imported(folder, *settings):
     """Builds it, and gives the entries that had to be imported."""
     steps, jobs = [], load_jobs(folder / "recipe.yaml", settings=settings)
-    _, failures = build_all(jobs, Cache(), progress=lambda _, step: steps.append(step))
+    _, failures = Builder(Cache()).build_all(jobs, lambda _, step: steps.append(step))
     assert not failures
     return [step.split()[1] for step in steps if step.startswith("importing")]
 

@@ -16,6 +16,7 @@ from classic_executor import read_graph, read_params
 from shipping import answer, command
 from support import ROOT, assert_close, normal
 
+from tvmpack import tuning_records
 from tvmpack.bench.bench_file import read_profile
 from tvmpack.bundle import Bundle
 from tvmpack.emit.params import ParamsFile
@@ -24,7 +25,6 @@ from tvmpack.export import folder as export_folder
 from tvmpack.layers.record import read_record
 from tvmpack.layers.recording import read_recording
 from tvmpack.program import Weight
-from tvmpack.tuning import records
 
 FIRST = ROOT / "tests/data/released/0.1.0"
 BUNDLES = sorted(path.parent for path in FIRST.parent.glob("*/*/manifest.json"))
@@ -99,11 +99,11 @@ def test_an_earlier_profile_is_read(tmp_path):
 
 def test_earlier_tuning_records_are_read_and_written_again_as_they_were(tmp_path):
     path = FIRST / "conv.tuning"
-    read = records.read(path)
+    read = tuning_records.read(path)
     assert not list(read.problems())
     found = read.of("x86_64/x86-64-v3").values()
     assert {record.kind for record in found} == {"kernel", "layer"}
-    records.update(tmp_path / "again", found)
+    tuning_records.update(tmp_path / "again", found)
     assert (tmp_path / "again").read_text() == path.read_text()
 
 

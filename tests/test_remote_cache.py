@@ -8,7 +8,7 @@ from cached_project import contents, explained, write_model, write_tiny
 from servers import s3_server
 
 import tvmpack
-from tvmpack.builder import build_all
+from tvmpack.builder import Builder
 from tvmpack.cache import direct
 from tvmpack.cache.shared import Cache
 from tvmpack.recipe import load_jobs
@@ -29,7 +29,7 @@ def fresh_machine(tmp_path, run_cache):
 
 def build(folder, remote):
     cache = Cache(remote=str(remote))
-    results, failures = build_all(load_jobs(folder / "recipe.yaml"), cache)
+    results, failures = Builder(cache).build_all(load_jobs(folder / "recipe.yaml"))
     assert not failures
     return results["cpu"].how, results["cpu"].kernels, cache.warnings
 

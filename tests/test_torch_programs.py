@@ -13,14 +13,15 @@ from torch.export import Dim
 
 import tvmpack
 from tvmpack import dims
-from tvmpack.compiler.frontends.torch import loading, reference, translation
+from tvmpack.compiler.frontends.torch import translation
 from tvmpack.compiler.frontends.torch.importer import _in_pytorch_terms, import_torch
 from tvmpack.compiler.frontends.torch.signature import ProgramDimensions
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.job import EntrySpec, TorchSource
-from tvmpack.model_files import torch_file, torch_sizes
+from tvmpack.model_files import torch_file, torch_loading, torch_sizes
 from tvmpack.recipe import load_jobs
 from tvmpack.recipe.scaffold import write_recipe
+from tvmpack.verify import torch_reference
 from tvmpack.verify.entries import verify_all
 
 
@@ -145,7 +146,7 @@ def rewritten(source, path, member, change):
 
 def test_nothing_is_unpickled(tagger, tmp_path):
     path = rewritten(tagger[1], tmp_path / "a.pt2", "sample_inputs/model.pt", lambda _: b"junk")
-    assert loading.load(torch_file.read(path), "").example_inputs is None
+    assert torch_loading.load(torch_file.read(path), "").example_inputs is None
 
     def pickled(text):
         return text.replace(b'"use_pickle": false', b'"use_pickle": true', 1)
@@ -161,7 +162,7 @@ def test_a_program_from_a_gpu_loads_without_one(tagger, tmp_path):
 
     path = rewritten(tagger[1], tmp_path / "a.pt2", ".json", on_gpu)
     assert "cuda" in json.dumps(torch_file.read(path).program)
-    assert loading.load(torch_file.read(path), "").state_dict["table.weight"].is_cpu
+    assert torch_loading.load(torch_file.read(path), "").state_dict["table.weight"].is_cpu
 
 
 def test_other_files_are_explained(tagger, tmp_path):
@@ -194,7 +195,7 @@ def test_every_operator_without_a_translation_is_named(tagger, tmp_path):
         path, tmp_path / "n.pt2", "model.json", lambda t: t.replace(b".aten.", b".my.")
     )
     with pytest.raises(tvmpack.CompileError, match=r"(?s)my\.linalg_qr.*my\.special_bessel_j0"):
-        loading.load(torch_file.read(path), "")
+        torch_loading.load(torch_file.read(path), "")
 
 
 def test_refused_onnx_operators_get_their_pytorch_names(tmp_path):
@@ -225,7 +226,7 @@ def test_a_reference_in_16_bits_is_also_run_in_float32(tmp_path, dtype):
     module = module_of(lambda x: (x + 4096) - 4096)
     path = save(tmp_path / "m.pt2", module, (torch.ones(2, dtype=dtype),))
     x = np.array([0.5, 1], str(dtype).removeprefix("torch."))
-    [[estimate]] = reference.run_reference(spec_of(path), [{"x": x}])
+    [[estimate]] = torch_reference.run_reference(spec_of(path), [{"x": x}])
     assert (estimate.precise.tolist(), estimate.stepwise.tolist()) == ([0.5, 1], [0, 0])
 
 

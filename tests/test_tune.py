@@ -13,7 +13,8 @@ from support import assert_close, normal, require_program
 from tuning_project import recorded, tuned, write_project
 
 import tvmpack
-from tvmpack.tuning import records, session
+from tvmpack import tuning_records
+from tvmpack.tuning import session
 from tvmpack.tuning.outcome import Outcome
 
 FAULTS = {
@@ -177,4 +178,4 @@ def test_pruning_spares_what_any_target_uses(tmp_path, monkeypatch):
     keys = [("cpu", "b" * 16), ("cpu", "c" * 16), ("gpu", "d" * 16), ("cpu", "d" * 16)]
     path.write_text("".join(f"v1 {machine} kernel {key} 1 1.00\n" for machine, key in keys))
     answer("tune", tmp_path / "recipe.yaml", "--prune", "--set", "targets.board.target=llvm")
-    assert list(records.read(path).by_key) == keys[:3]
+    assert list(tuning_records.read(path).by_key) == keys[:3]

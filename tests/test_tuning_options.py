@@ -12,6 +12,7 @@ import support
 from kernel_cases import CASES
 
 import tvmpack
+from tvmpack import tuning_records
 from tvmpack.compiler.choices import Choices, spelling
 from tvmpack.compiler.levels import cpu_levels
 from tvmpack.compiler.lower import ProgramBuilder
@@ -20,7 +21,6 @@ from tvmpack.compiler.tasks import lower
 from tvmpack.compiler.tuned import kernel_signature, machine_names
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.recipe import load_jobs
-from tvmpack.tuning import records
 
 FEW = ["symbolic_rows", "depthwise", "attention", "winograd4"]
 
@@ -42,8 +42,11 @@ def write_random_records(job, seed):
             own = made["kernel", kernel_signature(body)] = Choices()
             schedule(body, levels[0].machine, own)
     (machine,) = machine_names(job, levels)
-    new = (records.Record(machine, *key, 1, 1, tuple(c.wanted.items())) for key, c in made.items())
-    records.update(job.tuning, new)
+    new = (
+        tuning_records.Record(machine, *key, 1, 1, tuple(c.wanted.items()))
+        for key, c in made.items()
+    )
+    tuning_records.update(job.tuning, new)
 
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("TVMPACK_TEST_BATCHES", "1"))))

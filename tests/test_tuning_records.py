@@ -8,16 +8,16 @@ from shipping import answer, command
 from support import assert_close, model, normal, reference, write_recipe
 
 import tvmpack
+from tvmpack import tuning_records
 from tvmpack.errors import InputError
-from tvmpack.tuning import records
-from tvmpack.tuning.records import Record
+from tvmpack.tuning_records import Record
 
 ONE = "v1 x86_64/znver3 kernel 0123456789abcdef 4 1.08 block=4 tile=5x2x8  # conv_relu"
 OTHER = "v1 cuda/sm_90 layer fedcba9876543210 1 1.00"
 
 
 def parsed(*lines):
-    return records.parse("\n".join(lines).encode())
+    return tuning_records.parse("\n".join(lines).encode())
 
 
 def test_a_line_is_read_as_it_was_written():
@@ -25,7 +25,7 @@ def test_a_line_is_read_as_it_was_written():
     settings = (("block", "4"), ("tile", "5x2x8"))
     assert record == Record("x86_64/znver3", "kernel", "0123456789abcdef", 4, 1.08, settings)
     assert record.line() == ONE
-    assert records.parse(f"\ufeff{ONE}\r\n".encode()) == parsed(ONE)
+    assert tuning_records.parse(f"\ufeff{ONE}\r\n".encode()) == parsed(ONE)
 
 
 def test_merged_files_give_the_faster_record_in_any_order():
@@ -38,15 +38,15 @@ def test_what_cannot_be_read_is_named_and_kept(tmp_path):
     kept = ["<<<<<<< HEAD", "# ours", "v2 whatever comes", ONE[:30], f"{OTHER} a=1 a=2", "\udcff"]
     path = tmp_path / "a.tuning"
     path.write_bytes("\n".join([ONE, *kept]).encode("utf-8", "surrogateescape"))
-    assert list(records.read(path).problems()) == [
+    assert list(tuning_records.read(path).problems()) == [
         "skipped damaged records on lines 2, 5, 6, 7",
         "skipped records of version 2 on line 4; this tvmpack reads version 1",
     ]
-    records.update(path, parsed(OTHER).by_key.values())
+    tuning_records.update(path, parsed(OTHER).by_key.values())
     lines = path.read_bytes().decode("utf-8", "surrogateescape").splitlines()
-    assert lines == [records.HEADING, *kept, OTHER, ONE]
+    assert lines == [tuning_records.HEADING, *kept, OTHER, ONE]
     with pytest.raises(InputError, match="not a regular file"):
-        records.read(tmp_path)
+        tuning_records.read(tmp_path)
 
 
 def test_damage_to_one_line_costs_no_other():
@@ -56,7 +56,7 @@ def test_damage_to_one_line_costs_no_other():
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(len(line))
             line[at : at + chance.randint(0, 3)] = chance.randbytes(chance.randint(0, 3))
-        found = records.parse(bytes(line) + f"\n{OTHER}".encode()).by_key
+        found = tuning_records.parse(bytes(line) + f"\n{OTHER}".encode()).by_key
         assert parsed(OTHER).by_key.items() <= found.items()
         assert parsed(*(record.line() for record in found.values())).by_key == found
 
@@ -83,7 +83,9 @@ def test_records_of_real_schedules_change_the_code_but_not_the_answer(tmp_path):
     assert "0" * 16 not in (tmp_path / "conv.tuning").read_text()
     assert outcome["candidates"] >= 3 and not outcome["rejected"] and outcome["threads"] == 2
     layers = [
-        r for r in records.read(tmp_path / "conv.tuning").by_key.values() if r.kind == "layer"
+        r
+        for r in tuning_records.read(tmp_path / "conv.tuning").by_key.values()
+        if r.kind == "layer"
     ]
     assert layers or outcome["reverted"]
 

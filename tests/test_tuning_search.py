@@ -10,10 +10,10 @@ from tvmpack.tuning.batch import CURRENT, Batch, Site, Trial, Variant
 from tvmpack.tuning.cases import Case
 from tvmpack.tuning.orders import Wish
 from tvmpack.tuning.pace import Pace
-from tvmpack.tuning.records import Record
 from tvmpack.tuning.results import Heading
 from tvmpack.tuning.search import Search
 from tvmpack.tuning.session import why_worse
+from tvmpack.tuning_records import Record
 
 OPTIONS = {"tile": tuple("abcdef"), "block": tuple("1234")}
 HOT, COLD = "a" * 16, "b" * 16

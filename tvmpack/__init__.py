@@ -83,15 +83,17 @@ def build(
 
     The arguments are the options of `tvmpack build`. Each of `settings` is a KEY=VALUE of --set.
     """
-    from tvmpack.builder import build_all
+    from tvmpack.builder import Builder
     from tvmpack.cache.shared import Cache
+    from tvmpack.cluster import machines_at
     from tvmpack.recipe import load_jobs
 
     only, settings = ([v] if isinstance(v, str) else v for v in (only, settings))
     shared = Cache(cache, remote_cache)
     unresolved: dict[str, TvmpackError] = {}
     resolved = load_jobs(recipe, only, out, settings=settings, failures=unresolved)
-    results, failures = build_all(resolved, shared, jobs, cluster)
+    with machines_at(cluster, shared, jobs) as machines:
+        results, failures = Builder(shared, jobs, machines).build_all(resolved)
     for failure in [*unresolved.values(), *failures.values()]:
         raise failure
     return {name: built.bundle for name, built in results.items()}

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tvmpack import bundle
+from tvmpack import bundle, provenance
 from tvmpack.cache.own_code import OwnCode
 from tvmpack.emit import build_systems, graph_json, handover, header, manifest, params, plan, source
+from tvmpack.emit.needs import Needs
 from tvmpack.integrity import Identity
 from tvmpack.job import Job
 from tvmpack.program import Program
 from tvmpack.toolchain import vendor
-from tvmpack.toolchain.audit import Needs
 from tvmpack.toolchain.linker import Linker
 from tvmpack.triple import parse_version, version_text
 
@@ -73,7 +73,8 @@ def write_bundle(
         hidden = [*objects, small.result(), *parts.objects]
         needs = linker.link(job, compiled, hidden, exports, folder, parts.flags)
     needs, compiler = _with_vendors(needs, parts), linker.driver.version()
-    text = manifest.manifest_text(job, program, folder, compiler, needs, identity.result())
+    hashed, origin = identity.result(), provenance.describe(job, program)
+    text = manifest.manifest_text(job, program, folder, compiler, needs, hashed, origin)
     (folder / bundle.MANIFEST).write_text(text, "utf-8")
     return weights.layout
 

@@ -12,26 +12,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from tvmpack import bundle, worker
+from tvmpack import bundle, tuning_use, worker
 from tvmpack.bundle import Bundle
-from tvmpack.cache import hub
+from tvmpack.cache import ASIDE, hub
 from tvmpack.cache.entries import Entries
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.own_code import OwnCode
 from tvmpack.cache.shared import Cache
-from tvmpack.compiler.parent import ASIDE
 from tvmpack.errors import InputError, TvmpackError
 from tvmpack.job import Job
 from tvmpack.toolchain import bundled
 from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.linker import Linker
 from tvmpack.toolchain.probe import probe
-from tvmpack.tuning import report as tuning_report
-
-if TYPE_CHECKING:
-    from tvmpack.cluster.client import Cluster
 
 # Told a target's name and what is being done for it.
 Progress = Callable[[str, str], None]
@@ -48,17 +43,26 @@ class Built:
     asks_outside: bool = False
 
 
+class Elsewhere(Protocol):
+    """Other machines, which are offered each job that is not in the cache."""
+
+    def build(self, job: Job, lookup: Lookup, report: Report) -> str | None:
+        """Says where the bundle was built. None if only this machine can build it."""
+
+    def stop(self) -> None: ...
+
+
 class Builder:
     """`cores` is both how many jobs run at once, and how many cores they share."""
 
-    def __init__(self, cache: Cache, cores: int | None = None, cluster: Cluster | None = None):
+    def __init__(self, cache: Cache, cores: int | None = None, cluster: Elsewhere | None = None):
         self._cache, self._cluster = cache, cluster
         self._cores = cores or len(os.sched_getaffinity(0))
         self._slots = threading.Semaphore(self._cores)
         self._compiling: set[Path] = set()
 
     def build_all(
-        self, jobs: Sequence[Job], progress: Progress
+        self, jobs: Sequence[Job], progress: Progress = lambda target, step: None
     ) -> tuple[dict[str, Built], dict[str, TvmpackError]]:
         """Each target's result or failure. One failure does not stop the others."""
         results, failures = {}, {}
@@ -81,7 +85,7 @@ class Builder:
                 worker.stop_all(futures.values())
                 raise
         uses = {name: built.bundle.manifest.get("tuning") for name, built in results.items()}
-        for warning in tuning_report.warnings({name: use for name, use in uses.items() if use}):
+        for warning in tuning_use.warnings({name: use for name, use in uses.items() if use}):
             self._cache.warn(warning)
         return results, failures
 
@@ -187,22 +191,6 @@ def _writing(job: Job) -> Iterator[None]:
             where=str(error.filename or job.out),
             remedy="Check the folder's permissions and free space, or choose another with --out.",
         ) from error
-
-
-def build_all(
-    jobs: Sequence[Job],
-    cache: Cache,
-    cores: int | None = None,
-    cluster: str | None = None,
-    progress: Progress = lambda target, step: None,
-) -> tuple[dict[str, Built], dict[str, TvmpackError]]:
-    """Here, or on the Dask scheduler at the address `cluster`."""
-    if not cluster:
-        return Builder(cache, cores).build_all(jobs, progress)
-    from tvmpack.cluster.client import Cluster
-
-    with Cluster(cluster, cache, cores) as machines:
-        return Builder(cache, cores, machines).build_all(jobs, progress)
 
 
 def build_job(job: Job, report: Report, use_cache: bool = True) -> Bundle:

@@ -14,10 +14,9 @@ from contextlib import suppress
 from typing import Any
 
 from tvmpack import messages
-from tvmpack.cache import watch
-from tvmpack.cache.reads import Reads
 from tvmpack.errors import CompileError
 from tvmpack.forking import WITHOUT_TVM, Forked
+from tvmpack.reads import Reads, watch
 
 _running: set[Forked] = set()
 

@@ -10,7 +10,7 @@ import onnx
 import tvmpack
 from parsers.faults import attempt
 from parsers.mutation import changed_json
-from tvmpack import integrity, provenance, shape_rules
+from tvmpack import integrity, provenance, shape_rules, tuning_use
 from tvmpack.bench import budgets
 from tvmpack.bundle import MANIFEST, Bundle
 from tvmpack.cli.inspect_command import inspect
@@ -18,7 +18,6 @@ from tvmpack.layers.record import read_record
 from tvmpack.loader import samples
 from tvmpack.pack import pack
 from tvmpack.recipe import load_jobs
-from tvmpack.tuning import report as tuning_report
 
 MODELS = {
     "dense": """(float[n,4] x, int64[2] i) => (float[2,4] y) {
@@ -86,7 +85,7 @@ class Manifest(_BundleFile):
         attempt(self.show)
         attempt(integrity.check, bundle)
         if use := bundle.manifest.get("tuning"):
-            print(tuning_report.summary("native", use), *tuning_report.warnings({"native": use}))
+            print(tuning_use.summary("native", use), *tuning_use.warnings({"native": use}))
         attempt(budgets.size_checks, bundle, "1MB")
         attempt(lambda: list(provenance.changes(self.job, bundle.manifest)))
         for entry in MODELS:

@@ -119,8 +119,8 @@ def open_openvino(terms: Terms) -> Opened:
 
 
 def open_torch(terms: Terms) -> Opened:
-    from tvmpack.compiler.frontends.torch import loading, reference
-    from tvmpack.model_files import torch_file
+    from tvmpack.model_files import torch_file, torch_loading
+    from tvmpack.verify import torch_reference
 
     torch, archive = import_module("torch"), torch_file.read(terms.model)
     device = {"llvm": "cpu", "cuda": "cuda" * torch.cuda.is_available()}.get(terms.device)
@@ -130,9 +130,11 @@ def open_torch(terms: Terms) -> Opened:
     torch.set_grad_enabled(False)
     tf32 = device == "cuda" and terms.precision != "exact"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-    program = loading.load(archive, "")
+    program = torch_loading.load(archive, "")
     names = _matched(terms, list(archive.inputs))
-    given = reference.arguments(program, {name: terms.inputs[own] for name, own in names.items()})
+    given = torch_reference.arguments(
+        program, {name: terms.inputs[own] for name, own in names.items()}
+    )
     if device == "cuda":
         program = import_module("torch.export.passes").move_to_device_pass(program, device)
     module, narrows = program.module(), device == "cpu" and terms.precision == "bf16"
@@ -142,7 +144,7 @@ def open_torch(terms: Terms) -> Opened:
 
     def run() -> Sequence[Any]:
         with torch.autocast("cpu", enabled=narrows):
-            results = reference.arrays(moved(module(*moved(given, device)), "cpu"))
+            results = torch_reference.arrays(moved(module(*moved(given, device)), "cpu"))
         return [np.asarray(r, "float32") if narrows and r.itemsize == 2 else r for r in results]
 
     precision = "bf16" if narrows else "tf32" if tf32 else "exact"

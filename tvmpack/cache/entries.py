@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from tvmpack import messages
 from tvmpack.cache.lookup import Lookup
-from tvmpack.cache.reads import Reads
 from tvmpack.cache.record import Record
 from tvmpack.cache.shared import Cache
 from tvmpack.job import EntrySpec, Job, PythonSource
+from tvmpack.reads import Reads
 
 if TYPE_CHECKING:
     from tvmpack.program import Program, Weight

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from tvmpack.cache.files import ABSENT, Files
-from tvmpack.cache.machine import digest_of
 from tvmpack.cache.packages import Packages
-from tvmpack.cache.reads import ALL_VARIABLES, CURRENT_FOLDER, Reads, is_inside, tidy
 from tvmpack.cache.record import Found, Record
-from tvmpack.cache.scripts import SHELL_VARIABLES
+from tvmpack.machine import digest_of
+from tvmpack.reads import ALL_VARIABLES, CURRENT_FOLDER, Reads, is_inside, tidy
+from tvmpack.reads.scripts import SHELL_VARIABLES
 
 _SPECIAL = {ALL_VARIABLES: "the list of variables", CURRENT_FOLDER: "the current folder"}
 _WORDS = {

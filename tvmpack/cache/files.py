@@ -7,11 +7,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from tvmpack import messages
-from tvmpack.cache import machine
-from tvmpack.cache.machine import Signature, digest_of
-from tvmpack.cache.reads import Reads
+from tvmpack import machine, messages
 from tvmpack.cache.store import Store
+from tvmpack.machine import Signature, digest_of
+from tvmpack.reads import Reads
 
 ABSENT, FOLDER = "absent", "folder"
 _LARGE, _PART = 1 << 18, 8 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tvmpack.cache.reads import Reads
 from tvmpack.job import HubSource, Job, model_source
+from tvmpack.reads import Reads
 
 
 def pinned(job: Job) -> Job:

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tvmpack.cache import machine
+from tvmpack import machine
 from tvmpack.cache.facts import Facts
-from tvmpack.cache.machine import digest_of
 from tvmpack.cache.packages import TVM_VARIABLES, python_path
-from tvmpack.cache.reads import PACKAGE, tidy
-from tvmpack.cache.scripts import SHELL_VARIABLES
 from tvmpack.job import EntrySpec, Job
+from tvmpack.machine import digest_of
+from tvmpack.reads import PACKAGE, tidy
+from tvmpack.reads.scripts import SHELL_VARIABLES
 from tvmpack.toolchain.driver import Driver
 
 CPU = "the CPU"

@@ -11,17 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from tvmpack import bundle
-from tvmpack.cache import machine
+from tvmpack import bundle, machine
 from tvmpack.cache.facts import Facts
 from tvmpack.cache.files import ABSENT, file_digest
 from tvmpack.cache.key import Key
-from tvmpack.cache.machine import Signature, digest_of
-from tvmpack.cache.reads import Reads
 from tvmpack.cache.record import Found, Made, Record
 from tvmpack.cache.shared import Cache
 from tvmpack.cache.store import Store
 from tvmpack.job import Job
+from tvmpack.machine import Signature, digest_of
+from tvmpack.reads import Reads
 from tvmpack.toolchain.driver import Driver
 
 _REASONS_SHOWN = 12

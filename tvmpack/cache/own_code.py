@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from tvmpack.cache.machine import digest_of
 from tvmpack.cache.shared import Cache
+from tvmpack.machine import digest_of
 from tvmpack.toolchain.linker import Linker
 
 

@@ -9,8 +9,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from tvmpack.cache.files import ABSENT, Files
-from tvmpack.cache.machine import digest_of
-from tvmpack.cache.reads import PACKAGE, is_standard, site_folders
+from tvmpack.machine import digest_of
+from tvmpack.reads import PACKAGE, is_standard, site_folders
 
 # Every build depends on these. Other packages count for the jobs that import them.
 _COMPILER = ("tvm", "tvm_ffi", "numpy", "ml_dtypes", "ziglang")

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tvmpack.cache.files import ABSENT
-from tvmpack.cache.machine import digest_of
-from tvmpack.cache.reads import Reads
+from tvmpack.machine import digest_of
+from tvmpack.reads import Reads
 
 # For each kind of read in `Reads`, each name with its digest.
 Found = dict[str, dict[str, str]]

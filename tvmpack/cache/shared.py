@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from tvmpack.cache import IMPORTED, machine, upkeep
+from tvmpack import machine
+from tvmpack.cache import upkeep
 from tvmpack.cache.files import Files
 from tvmpack.cache.packages import Packages, tvm_variables
-from tvmpack.cache.reads import tidy
 from tvmpack.cache.remote import Remote
 from tvmpack.cache.store import Store
+from tvmpack.machine import IMPORTED
+from tvmpack.reads import tidy
 
 
 class Cache:

@@ -13,10 +13,10 @@ import sys
 import time
 from typing import Any
 
-from tvmpack import whole_file
-from tvmpack.cache import LAYOUT, cache_folder, machine
-from tvmpack.cache.machine import Signature
+from tvmpack import machine, whole_file
+from tvmpack.cache import LAYOUT
 from tvmpack.errors import InputError
+from tvmpack.machine import Signature, cache_folder
 
 # Shells and Make change these from one run to the next.
 _VOLATILE = ("_", "OLDPWD", "SHLVL", "MAKEFLAGS", "MFLAGS")

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tvmpack import whole_file
-from tvmpack.cache import LAYOUT, cache_folder, machine
+from tvmpack import machine, whole_file
+from tvmpack.cache import LAYOUT
+from tvmpack.machine import cache_folder
 
 
 class Store:

@@ -19,8 +19,8 @@ from tvmpack.errors import InputError, TvmpackError
 
 if TYPE_CHECKING:
     from tvmpack.builder import Built
-    from tvmpack.cache.reads import Reads
     from tvmpack.cache.shared import Cache
+    from tvmpack.reads import Reads
 
 
 def build(
@@ -56,7 +56,7 @@ def build(
 ) -> None:
     """Compile the recipe into one bundle for each target."""
     from tvmpack.cache.shared import Cache
-    from tvmpack.cache.watch import watching
+    from tvmpack.reads.watch import watching
     from tvmpack.recipe import load_jobs
 
     if depfile_target and not depfile:
@@ -69,14 +69,16 @@ def build(
         resolved = load_jobs(recipe, only or (), out, settings=settings or (), failures=failures)
     sources = (entry.source for job in resolved for entry in job.entries)
     cache.hash_meanwhile(source.path for source in sources if hasattr(source, "path"))
-    from tvmpack.builder import build_all
+    from tvmpack.builder import Builder
+    from tvmpack.cluster import machines_at
 
     with output.progress() as report:
         if dump:
             from tvmpack.dumping import dump_all
 
             dump_all(resolved, dump, report)
-        results, failed = build_all(resolved, cache, jobs, cluster, report)
+        with machines_at(cluster, cache, jobs) as machines:
+            results, failed = Builder(cache, jobs, machines).build_all(resolved, report)
     failures |= failed
 
     listed = None

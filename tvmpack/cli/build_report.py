@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from tvmpack import tuning_use
 from tvmpack.cli import output, placement, precision_report
 from tvmpack.errors import TvmpackError
-from tvmpack.tuning import report as tuning_report
 
 if TYPE_CHECKING:
     from tvmpack.builder import Built
@@ -31,7 +31,7 @@ def print_results(
     if rows:
         output.print_table(["target", "file", ">size"], rows)
     for name, use in uses.items():
-        print(output.printable(tuning_report.summary(name, use)))
+        print(output.printable(tuning_use.summary(name, use)))
     for name, target in targets.items():
         for entry, used in target["precision"].items():
             print(output.printable(precision_report.summary(name, entry, used)))

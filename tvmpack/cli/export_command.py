@@ -12,10 +12,10 @@ from typing import Annotated
 
 from typer import Option
 
+from tvmpack import tuning_use
 from tvmpack.cli import output
 from tvmpack.cli.options import Debug, Json, Recipe, Set
 from tvmpack.errors import InputError
-from tvmpack.tuning import report as tuning_report
 
 
 def export(
@@ -43,7 +43,7 @@ def export(
     with output.progress() as report:
         files, use = export_job(job, out.absolute(), force, partial(report, job.target_name))
     tuning = asdict(use) if use else None
-    for warning in tuning_report.warnings({job.target_name: tuning} if tuning else {}):
+    for warning in tuning_use.warnings({job.target_name: tuning} if tuning else {}):
         output.note(f"warning: {warning}")
     if as_json:
         listed = [{"path": str(file), "bytes": file.stat().st_size} for file in files]
@@ -51,6 +51,6 @@ def export(
         output.print_json({**result, "tuning": tuning})
     else:
         if tuning:
-            print(output.printable(tuning_report.summary(job.target_name, tuning)))
+            print(output.printable(tuning_use.summary(job.target_name, tuning)))
         next_step = shlex.join(["make", "-C", str(out)])
         print(output.printable(f"Wrote {len(files)} files to {out}. Next: {next_step}"))

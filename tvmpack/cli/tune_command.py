@@ -178,14 +178,14 @@ def _with_entries(job: Job, names: Sequence[str]) -> Job:
 
 def _prune(done: Sequence[tuple[Job, Outcome]]) -> None:
     """Only at the end, since targets for one machine may share a file."""
-    from tvmpack.tuning import records
+    from tvmpack import tuning_records
 
     used: dict[tuple[Path, str], set[str]] = {}
     for job, outcome in done:
         assert job.tuning
         used.setdefault((job.tuning.resolve(), outcome.machine), set()).update(outcome.used)
     for (path, machine), signatures in used.items():
-        records.prune(path, machine, signatures)
+        tuning_records.prune(path, machine, signatures)
 
 
 def _described(job: Job, outcome: Outcome) -> dict[str, object]:

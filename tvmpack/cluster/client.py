@@ -17,12 +17,12 @@ from tvmpack.builder import Report, check_with
 from tvmpack.cache import hub
 from tvmpack.cache.key import CPU
 from tvmpack.cache.lookup import Lookup
-from tvmpack.cache.reads import ALL_VARIABLES, Reads
 from tvmpack.cache.shared import Cache
 from tvmpack.cluster import errands
 from tvmpack.cluster.parcel import Parcel, pack
 from tvmpack.errors import InputError, ToolchainError, TvmpackError
 from tvmpack.job import Job
+from tvmpack.reads import ALL_VARIABLES, Reads
 from tvmpack.toolchain.driver import Driver
 
 _ATTEMPTS = 3
@@ -80,7 +80,6 @@ class Cluster:
         self._stopped.set()
 
     def build(self, job: Job, lookup: Lookup, report: Report) -> str | None:
-        """Says where the bundle was built. None if only this machine can build it."""
         self._connect()
         report("finding its inputs")
         job = hub.downloaded(job)

@@ -13,13 +13,13 @@ from tvmpack.builder import Builder
 from tvmpack.cache.files import Files, file_digest
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.packages import Packages
-from tvmpack.cache.reads import is_inside
 from tvmpack.cache.record import Record
 from tvmpack.cache.shared import Cache
 from tvmpack.cache.store import Store
 from tvmpack.cluster.parcel import Parcel
 from tvmpack.errors import TvmpackError
 from tvmpack.job import Job
+from tvmpack.reads import is_inside
 from tvmpack.toolchain.driver import Driver
 
 # Dask warns of a task that is any larger.

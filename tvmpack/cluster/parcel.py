@@ -14,8 +14,8 @@ from tvmpack.cache.files import ABSENT, FOLDER
 from tvmpack.cache.key import TOOL_VARIABLES, named_paths
 from tvmpack.cache.lookup import Lookup
 from tvmpack.cache.packages import TVM_VARIABLES, python_path
-from tvmpack.cache.reads import PACKAGE, Reads, is_inside, tidy
 from tvmpack.job import Job
+from tvmpack.reads import PACKAGE, Reads, is_inside, tidy
 
 # A worker has its own compilers and system libraries, which are compared and not sent.
 _SYSTEM = re.compile(r"/(usr(?!/src/)|lib\w*|s?bin|etc)(/|$)")

@@ -18,7 +18,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from tvmpack.compiler import dump, kernel_cache, parent
-from tvmpack.compiler.cpu_kernels import Unit
+from tvmpack.compiler.kernel_unit import Unit
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.objects import adapt
 from tvmpack.compiler.schedules.cpu import HAS_ASSEMBLY, schedule

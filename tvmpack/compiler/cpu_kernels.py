@@ -3,42 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tvmpack import dims
 from tvmpack.compiler import kernel_cache, parent
 from tvmpack.compiler.choices import Choices, Offer
+from tvmpack.compiler.kernel_unit import Unit
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.dims import Dim
 from tvmpack.program import Call, Program, kernel_symbol
-
-
-@dataclass(frozen=True)
-class Unit:
-    """One kernel for one level of CPU, which is one object file."""
-
-    number: int
-    name: str
-    symbol: str
-    body: Any
-    foreign: bool
-    level: Level
-    choices: Choices
-    # The user's Python can change how TVM lowers a foreign kernel, which may name files too.
-    surroundings: str = ""
-
-    @cached_property
-    def key(self) -> str:
-        if not self.foreign:
-            return kernel_cache.key_of(self.body, self.level, sorted(self.choices.wanted.items()))
-        from tvm.ir import save_json
-
-        # TVM writes a foreign kernel's name into its messages, so that one cannot be renamed.
-        return kernel_cache.key_of(self.symbol, save_json(self.body), self.level, self.surroundings)
 
 
 def compile_kernels(

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from tvmpack.arrays import numpy_type
-from tvmpack.cache import watch
 from tvmpack.compiler import parent
 from tvmpack.compiler.choices import Layers
 from tvmpack.compiler.ir import expr as ir
@@ -26,6 +25,7 @@ from tvmpack.compiler.kernel_cache import key_of
 from tvmpack.compiler.lower import Lowered
 from tvmpack.job import EntrySpec, Job, PythonSource, TorchSource
 from tvmpack.program import KeptWeight, Weight
+from tvmpack.reads import watch
 
 Model = tuple[Lowered, Layers]
 # Less than either is lowered again sooner than it is looked up.

@@ -21,11 +21,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from tvmpack.cache import IMPORTED, machine
-from tvmpack.cache.reads import Reads, site_folders
-from tvmpack.cache.watch import watching
+from tvmpack import machine
 from tvmpack.compiler.serve import serve
 from tvmpack.compiler.tvm_import import import_tvm
+from tvmpack.machine import IMPORTED
+from tvmpack.reads import Reads, site_folders
+from tvmpack.reads.watch import watching
 
 _IDLE_SECONDS = 30
 _ALWAYS = ("tvmpack.compiler.tasks", "tvmpack.compiler.cpu_kernels", "tvmpack.compiler.passes")

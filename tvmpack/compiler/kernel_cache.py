@@ -8,9 +8,9 @@ import re
 from typing import Any
 
 from tvmpack import dims
-from tvmpack.cache.machine import digest_of
 from tvmpack.compiler.ir.expr import Expr
 from tvmpack.dims import Atom, Dim, Extreme, Poly, Quotient, Symbol
+from tvmpack.machine import digest_of
 
 # A kernel is compiled under this name, which is longer than any that it may be given.
 PLACEHOLDER = "tvmpack_unnamed_kernel".ljust(400, "_")

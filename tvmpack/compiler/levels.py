@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tvmpack.cache import machine
+from tvmpack import machine
+from tvmpack.cache import ASIDE
 from tvmpack.compiler import kernel_cache, parent
 from tvmpack.compiler.schedules.cpu.machine import Machine, machine_for
 from tvmpack.compiler.tvm_import import import_tvm
@@ -71,7 +72,7 @@ def cpu_levels(target: CpuTarget) -> list[Level]:
     """The most demanding first, which is the order in which the library tries them."""
     # Only LLVM knows a CPU's features, and a build that compiles no kernel need not wait for it.
     host = "native" in target.cpus and machine.cpu()
-    key = parent.ASIDE + kernel_cache.key_of(replace(target, where=""), host)
+    key = ASIDE + kernel_cache.key_of(replace(target, where=""), host)
     content = parent.cached([key]).get(key)
     if content is None:
         import_tvm()

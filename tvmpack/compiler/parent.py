@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from tvmpack.cache import watch
+from tvmpack.reads import watch
 
-# It starts the key of what is cached with the kernels, but is not one.
-ASIDE = "aside "
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _MAX_THREADS = 4  # more would only wait for memory

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tvmpack import messages
-from tvmpack.cache.reads import Reads
-from tvmpack.cache.watch import watching
 from tvmpack.compiler import parent
 from tvmpack.compiler.tvm_import import import_tvm
 from tvmpack.errors import CompileError, InternalError, TvmpackError
 from tvmpack.forking import ONNX, WITHOUT_TVM
 from tvmpack.job import PythonSource
+from tvmpack.reads import Reads
+from tvmpack.reads.watch import watching
 
 # Those of these that a worker imports, the next one finds imported. None runs the user's code.
 _SLOW_IMPORTS = (

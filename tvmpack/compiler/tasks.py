@@ -205,8 +205,8 @@ def run_unoptimised(spec: EntrySpec, cases: Any, report: Report) -> Any:
 
 
 def translate_torch(source: Path, path: Path, where: str, report: Report) -> Any:
-    from tvmpack.compiler.frontends.torch.loading import silence
     from tvmpack.compiler.frontends.torch.translation import translate
+    from tvmpack.model_files.torch_loading import silence
 
     silence()
     report(f"translating {source.name}")
@@ -214,8 +214,8 @@ def translate_torch(source: Path, path: Path, where: str, report: Report) -> Any
 
 
 def run_torch(spec: EntrySpec, feeds: Any, report: Report) -> Any:
-    from tvmpack.compiler.frontends.torch.loading import silence
-    from tvmpack.compiler.frontends.torch.reference import run_reference
+    from tvmpack.model_files.torch_loading import silence
+    from tvmpack.verify.torch_reference import run_reference
 
     silence()
     report(f"running the reference for {spec.name}")

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tvmpack import tuning_records
 from tvmpack.compiler.choices import Choices, Layers, Settings, signature
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.lower import GpuBody
 from tvmpack.job import Job
 from tvmpack.program import Program, TuningUse
-from tvmpack.tuning import records
 
 
 def machine_names(job: Job, levels: Sequence[Level]) -> list[str]:
@@ -33,7 +33,7 @@ def kernel_signature(body: Any) -> str:
 
 class Tuned:
     def __init__(self, job: Job, levels: Sequence[Level]) -> None:
-        self._records = records.read(job.tuning) if job.tuning else None
+        self._records = tuning_records.read(job.tuning) if job.tuning else None
         self._machines = machine_names(job, levels)
         self._tables = [self._records.of(name) if self._records else {} for name in self._machines]
         self._signatures: list[str] = []

@@ -9,17 +9,23 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tvmpack import bounds, dims, provenance, shape_rules
+from tvmpack import bounds, dims, shape_rules
 from tvmpack.bundle import FORMAT_VERSION
 from tvmpack.emit import layer_record, precision
+from tvmpack.emit.needs import Needs
 from tvmpack.integrity import Identity, identify
 from tvmpack.job import Job
 from tvmpack.program import DeviceCode, Entry, Program, Tensor
-from tvmpack.toolchain.audit import Needs
 
 
 def manifest_text(
-    job: Job, program: Program, folder: Path, compiler: str, needs: Needs, params: Identity
+    job: Job,
+    program: Program,
+    folder: Path,
+    compiler: str,
+    needs: Needs,
+    params: Identity,
+    built_from: dict[str, Any],
 ) -> str:
     """`folder` holds the bundle's other files."""
     graphs = dict(job.files.graphs)
@@ -57,7 +63,7 @@ def manifest_text(
         "entries": {
             e.name: _entry(program, e, graphs[e.name], asked[e.name]) for e in program.entries
         },
-        "built_from": provenance.describe(job, program),
+        "built_from": built_from,
         "kernels": len(program.kernels),
         "weights": len(program.weights),
         "tuning": program.tuning and asdict(program.tuning),

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from tvmpack.arrays import converted
 from tvmpack.errors import BundleError
+from tvmpack.layers.parts import Array
 from tvmpack.layers.record import BUILD_AGAIN, Record, read_record
-from tvmpack.layers.replay import Array, Expected, Run
+from tvmpack.layers.replay import Expected, Run
 from tvmpack.loader.library import Library
 
 

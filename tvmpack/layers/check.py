@@ -18,9 +18,10 @@ from tvmpack.job import EntrySpec, Job, PythonSource, TorchSource
 from tvmpack.layers import against, replay, save
 from tvmpack.layers.judge import Finding, judge
 from tvmpack.layers.limits import Limits
+from tvmpack.layers.parts import Array
 from tvmpack.layers.record import Record, read_record
 from tvmpack.layers.recording import Recording, record_run
-from tvmpack.layers.replay import Array, Expected, Run
+from tvmpack.layers.replay import Expected, Run
 from tvmpack.loader import samples
 from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays

@@ -12,8 +12,9 @@ import numpy as np
 
 from tvmpack.dtypes import is_float
 from tvmpack.layers.limits import Limit
+from tvmpack.layers.parts import Array
 from tvmpack.layers.record import Layer, Record
-from tvmpack.layers.replay import Array, Expected, Run
+from tvmpack.layers.replay import Expected, Run
 from tvmpack.verify.difference import relative_error
 from tvmpack.verify.estimate import Estimate
 

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
-from tvmpack.layers.replay import Array, Tensors
+from tvmpack.layers.parts import Array, Tensors
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
 from tvmpack.model_files.onnx_identity import model_digest, node_name

@@ -5,46 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tvmpack import worker
 from tvmpack.arrays import converted
 from tvmpack.errors import BundleError, InputError
 from tvmpack.job import EntrySpec, HubSource, OnnxSource
+from tvmpack.layers.parts import Array, Model, Part, Rounds, Tensors
 from tvmpack.layers.record import BUILD_AGAIN, Record
 from tvmpack.verify.estimate import Estimate
-
-Array = NDArray[Any]
-Tensors = Mapping[str, Array]
-
-
-class Part(Protocol):
-    """The piece of a model that computes one tensor."""
-
-    inputs: list[str]
-    saved_inputs: list[str]  # their names in the model that `save` writes
-
-    def run(self, feeds: Sequence[Tensors], like: Sequence[Array]) -> Sequence[Array | Estimate]:
-        """Raises an `InputError` if the reference cannot."""
-
-    def save(self, folder: Path, feed: Tensors, like: Array) -> dict[str, Any]:
-        """Write it as a model of its own, and return a recipe's settings for that."""
-
-
-@runtime_checkable
-class Rounds(Protocol):
-    def spreads(self, feeds: Sequence[Tensors], exact: Sequence[Array]) -> Sequence[float]:
-        """How far from each exact result one may be whose products round to bfloat16."""
-
-
-class Model(Protocol):
-    digest: str
-    inputs: list[str]
-
-    def part(self, name: str, known: Collection[str]) -> Part: ...
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,8 @@ class Function:
         from tvmpack.loader import torch_op
 
         entries = self._library.bundle.manifest["entries"]
-        return torch_op.register(importlib.import_module("torch"), self, entries)
+        torch = importlib.import_module("torch")
+        return torch_op.register(torch, self.name, self.__call__, self.variants, entries)
 
     def time(self, inputs: Any, seconds: float, *, kernels: bool = False) -> Timings:
         """After one warm-up, call it on a mapping of inputs for about `seconds`."""

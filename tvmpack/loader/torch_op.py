@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvmpack import shape_rules
 from tvmpack.errors import ArgumentError
-from tvmpack.loader.function import Function
 from tvmpack.loader.signatures import Signature
 
 # "tvmpack", or a name of its own for the copy in each wheel.
@@ -19,32 +18,38 @@ _serials = itertools.count()
 _registrations: list[Any] = []
 
 
-def register(torch: Any, function: Function, entries: dict[str, Any]) -> Any:
+def register(
+    torch: Any,
+    name: str,
+    call: Callable[..., Any],
+    signatures: Sequence[Signature],
+    entries: dict[str, Any],
+) -> Any:
     """`entries` is that part of the manifest."""
-    first, *others = function.variants
+    first, *others = signatures
     counts = len(first.inputs), len(first.outputs)
     if not counts[0] or any((len(v.inputs), len(v.outputs)) != counts for v in others):
         remedy = "An operator needs an input, and variants that have equally many tensors."
-        raise ArgumentError(f'"{function.name}" cannot be a PyTorch operator', remedy=remedy)
-    rules = {variant.name: entries[variant.name]["shape_rules"] for variant in function.variants}
-    variants = sorted(function.variants, key=lambda variant: rules[variant.name]["looseness"])
+        raise ArgumentError(f'"{name}" cannot be a PyTorch operator', remedy=remedy)
+    rules = {variant.name: entries[variant.name]["shape_rules"] for variant in signatures}
+    variants = sorted(signatures, key=lambda variant: rules[variant.name]["looseness"])
 
     def fake(*inputs: Any) -> Any:
         for variant in variants:
             if outputs := _empty_outputs(torch, variant, rules[variant.name], inputs):
                 return outputs[0] if len(outputs) == 1 else tuple(outputs)
         given = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs)
-        raise ArgumentError(f"no variant of {function.name} fits {given}")
+        raise ArgumentError(f"no variant of {name} fits {given}")
 
-    name = f"{function.name}_{next(_serials)}"
+    operator = f"{name}_{next(_serials)}"
     parameters = ", ".join(f"Tensor x{i}" for i in range(counts[0]))
     results = "Tensor" if counts[1] == 1 else f"({', '.join(['Tensor'] * counts[1])})"
     library = torch.library.Library(_NAMESPACE, "FRAGMENT")
     _registrations.append(library)
-    library.define(f"{name}({parameters}) -> {results}")
-    library.impl(name, function.__call__, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{_NAMESPACE}::{name}", fake, lib=library)
-    return getattr(getattr(torch.ops, _NAMESPACE), name).default
+    library.define(f"{operator}({parameters}) -> {results}")
+    library.impl(operator, call, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{_NAMESPACE}::{operator}", fake, lib=library)
+    return getattr(getattr(torch.ops, _NAMESPACE), operator).default
 
 
 def _empty_outputs(

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tvmpack.cache import cache_folder
 from tvmpack.errors import NoRunnerError
+from tvmpack.machine import cache_folder
 from tvmpack.toolchain.driver import Driver
 from tvmpack.triple import Triple
 

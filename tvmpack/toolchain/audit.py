@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tvmpack.emit import RUNTIME_FOLDER
+from tvmpack.emit.needs import Needs
 from tvmpack.toolchain import binaries
 from tvmpack.toolchain.binaries import Binary
 from tvmpack.toolchain.driver import Driver
@@ -21,17 +21,6 @@ SYSTEM_LIBRARIES = {
     "macos": r"/usr/lib/libSystem\.B\.dylib",
     "windows": r"(?i)(kernel32|ntdll|msvcrt|ucrtbase|api-ms-win-[\w-]+)\.dll",
 }
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a device must have to load a library."""
-
-    libraries: tuple[str, ...]
-    float_abi: str
-    page_size: int
-    glibc: str | None
-    macos: str | None
 
 
 class Fault(NamedTuple):

@@ -7,9 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tvmpack.cache import cache_folder
-from tvmpack.cache.machine import digest_of
 from tvmpack.errors import ToolchainError
+from tvmpack.machine import cache_folder, digest_of
 from tvmpack.triple import Triple, Version, version_text
 
 # Zig takes seconds to build its helper library, which few kernels need.

@@ -11,11 +11,11 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvmpack.cache.commands import CommandReads
-from tvmpack.cache.reads import Reads, tidy
-from tvmpack.cache.scripts import add_script
 from tvmpack.errors import ToolchainError
 from tvmpack.job import CpuTarget, Job, Toolchain
+from tvmpack.reads import Reads, tidy
+from tvmpack.reads.commands import CommandReads
+from tvmpack.reads.scripts import add_script
 from tvmpack.toolchain import bundled, sdk
 
 Arguments = Sequence[str | Path]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvmpack.emit import RUNTIME_FOLDER
+from tvmpack.emit.needs import Needs
 from tvmpack.job import Job
 from tvmpack.toolchain import archive, audit, binaries
-from tvmpack.toolchain.audit import Needs
 from tvmpack.toolchain.driver import Arguments, Driver
 
 

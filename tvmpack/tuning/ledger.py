@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from tvmpack.cache.machine import digest_of
+from tvmpack import tuning_records
 from tvmpack.cache.shared import Cache
 from tvmpack.errors import InputError
-from tvmpack.tuning import records
+from tvmpack.machine import digest_of
 from tvmpack.tuning.search import History, Search
 
 _HISTORIES = TypeAdapter(dict[str, History])
@@ -22,7 +22,7 @@ class Ledger:
     def __init__(self, path: Path, machine: str, purpose: object, cache: Cache) -> None:
         self._path, self._cache = path, cache
         self._note = f"notes/{digest_of(f'tuning {path} {machine} {purpose} {cache.tools}')}"
-        self.found = records.read(path)
+        self.found = tuning_records.read(path)
         if self.found.is_foreign:
             message = f"{path} is no file of tuning records, and tuning would write to it"
             raise InputError(message, remedy='Name a new file in the recipe\'s "tuning".')
@@ -41,7 +41,7 @@ class Ledger:
         changed = [record for key, record in own.items() if written.get(key) != record]
         dropped = [record.key for key, record in written.items() if key not in own]
         if changed or dropped or not self._path.exists():
-            records.update(self._path, changed, dropped)
+            tuning_records.update(self._path, changed, dropped)
         self._written = dict(own)
         if self._cache.store:
             with self._cache.writing():

@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvmpack import whole_file
+from tvmpack import tuning_records, whole_file
 from tvmpack.cache.shared import Cache
 from tvmpack.errors import InputError
 from tvmpack.job import Job
-from tvmpack.tuning import judging, records, results
+from tvmpack.tuning import judging, results
 from tvmpack.tuning.batch import CURRENT, UNTUNED
 from tvmpack.tuning.ledger import Ledger
 from tvmpack.tuning.outcome import Outcome, outcome_of, require_sound
@@ -65,7 +65,7 @@ def read_results(path: Path, jobs: Sequence[Job], cache: Cache) -> tuple[Job, Ou
     ledger = Ledger(job.tuning, batch.machine, PURPOSE, cache)
     search, judge = ledger.search, judging.Judge(measured)
     search.learn(measured)
-    if records.parse("\n".join(r.line() for r in search.records.values()).encode()).damaged:
+    if tuning_records.parse("\n".join(r.line() for r in search.records.values()).encode()).damaged:
         raise InputError(f"{path} is damaged", remedy="Copy it again, or run the pack again.")
     ledger.save()
     for number, case in enumerate(measured.heading.cases):

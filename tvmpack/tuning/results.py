@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from tvmpack.cache.machine import digest_of
 from tvmpack.dtypes import DTYPES
 from tvmpack.errors import InputError
+from tvmpack.machine import digest_of
 from tvmpack.tuning.batch import Batch
 from tvmpack.tuning.cases import Case
 

@@ -13,8 +13,8 @@ from tvmpack.tuning import judging
 from tvmpack.tuning.batch import CURRENT, Rejection, Site, Trial, settings_text
 from tvmpack.tuning.judging import Judge
 from tvmpack.tuning.orders import Wish
-from tvmpack.tuning.records import Record
 from tvmpack.tuning.results import Results
+from tvmpack.tuning_records import Record
 
 Settings = dict[str, str]
 # Each of these trials lowers the models again.

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from tvmpack import machine
 from tvmpack.bundle import Bundle
-from tvmpack.cache import machine, upkeep
+from tvmpack.cache import upkeep
 from tvmpack.cache.files import file_digest
 from tvmpack.cache.shared import Cache
 from tvmpack.cache.store import Store

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 
-from tvmpack.cache.machine import digest_of
 from tvmpack.compiler import parent
 from tvmpack.compiler.cuda.compilers import Compiler
+from tvmpack.machine import digest_of
 
 
 class CachedCompiler:

@@ -11,7 +11,7 @@ from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, OnnxSource, PythonSource, TorchSource
 
 if TYPE_CHECKING:
-    from tvmpack.layers.replay import Model
+    from tvmpack.layers.parts import Model
 
 
 def import_entry(spec: EntrySpec) -> Graph:

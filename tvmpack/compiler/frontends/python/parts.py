@@ -16,7 +16,7 @@ from tvmpack.compiler.frontends.python.user_code import RelaxFunction, TirFuncti
 from tvmpack.emit.c_text import distinct
 from tvmpack.errors import InputError
 from tvmpack.job import EntrySpec
-from tvmpack.layers.replay import Array, Tensors
+from tvmpack.layers.parts import Array, Tensors
 from tvmpack.verify.estimate import Estimate
 
 _LOADER = '''"""One layer of a larger function. layer.txt shows it."""

@@ -14,10 +14,10 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx
 
-from tvmpack.cache import watch
 from tvmpack.compiler.frontends.python import arguments, statements
 from tvmpack.errors import CompileError, InputError, suggest
 from tvmpack.job import EntrySpec, PythonSource
+from tvmpack.reads import watch
 
 
 @dataclass(frozen=True)

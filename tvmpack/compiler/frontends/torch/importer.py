@@ -9,13 +9,13 @@ from pathlib import Path
 
 from tvmpack import worker
 from tvmpack.compiler.frontends.onnx.importer import REFUSAL, import_onnx
-from tvmpack.compiler.frontends.torch.loading import refusal, require_packages
 from tvmpack.compiler.frontends.torch.signature import ProgramDimensions
 from tvmpack.compiler.frontends.torch.translation import Translation
 from tvmpack.compiler.ir.graph import Graph
 from tvmpack.errors import CompileError
 from tvmpack.job import EntrySpec, OnnxSource, TorchSource
 from tvmpack.model_files import torch_file
+from tvmpack.model_files.torch_loading import refusal, require_packages
 
 # Variants share one. The files go when the worker ends.
 _translations: dict[Path, Translation] = {}

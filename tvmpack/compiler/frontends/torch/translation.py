@@ -8,10 +8,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tvmpack.compiler.frontends.torch.loading import load, refusal, root_cause
 from tvmpack.errors import CompileError
 from tvmpack.model_files import torch_file
 from tvmpack.model_files.torch_file import Archive
+from tvmpack.model_files.torch_loading import load, refusal, root_cause
 
 
 @dataclass(frozen=True)

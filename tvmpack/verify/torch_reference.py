@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvmpack.arrays import numpy_type
-from tvmpack.compiler.frontends.torch.loading import load, require_packages, root_cause
 from tvmpack.dtypes import is_half
 from tvmpack.errors import InputError
 from tvmpack.job import EntrySpec, TorchSource
 from tvmpack.model_files import torch_file
+from tvmpack.model_files.torch_loading import load, require_packages, root_cause
 from tvmpack.verify.estimate import estimate
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 
-from tvmpack.cache.reads import Reads, tidy
+from tvmpack.reads import Reads, tidy
 
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 3

@@ -1,4 +1,7 @@
-"""What a build really read, as it was noted while the build ran."""
+"""What a build really read, as it was noted while the build ran.
+
+`watch` and `named_files` note that for Python, and `commands` and `scripts` for other programs.
+"""
 
 from __future__ import annotations
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
-from tvmpack.cache import machine, named_files, scripts
-from tvmpack.cache.reads import (
+from tvmpack import machine
+from tvmpack.reads import (
     ALL_VARIABLES,
     CURRENT_FOLDER,
     PACKAGE,
@@ -25,6 +25,8 @@ from tvmpack.cache.reads import (
     installed_package,
     is_inside,
     is_standard,
+    named_files,
+    scripts,
     site_folders,
     tidy,
 )

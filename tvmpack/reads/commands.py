@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tvmpack.cache import scripts
-from tvmpack.cache.reads import Reads, is_inside, tidy
 from tvmpack.make import depfile
+from tvmpack.reads import Reads, is_inside, scripts, tidy
 
 _INCLUDE_FLAGS = ("-I", "-iquote", "-isystem", "-idirafter")
 _INCLUDE = re.compile(r'#\s*include\s*["<]([^">\n]+)')

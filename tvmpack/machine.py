@@ -10,6 +10,9 @@ import time
 # What changes whenever a file's content does: its device, inode, size, and both its times.
 Signature = list[int]
 
+# Code that has changed since then may not be the code that this process runs.
+IMPORTED = time.time_ns()
+
 _CPU_LINES = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "isa", "uarch")
 # File systems count time in ticks. The coarsest have none shorter than two seconds.
 _SECOND = 10**9
@@ -60,3 +63,8 @@ def cpu() -> str:
         lines = []
     known = [line for line in lines if line.startswith((*_CPU_LINES, "CPU "))]
     return digest_of(repr(known or os.uname()))
+
+
+def cache_folder() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.environ.get("TVMPACK_CACHE") or os.path.join(base, "tvmpack"))

@@ -21,7 +21,8 @@ from tvmpack.compiler import dump, kernel_cache, parent
 from tvmpack.compiler.kernel_unit import Unit
 from tvmpack.compiler.levels import Level
 from tvmpack.compiler.objects import adapt
-from tvmpack.compiler.schedules.cpu import HAS_ASSEMBLY, schedule
+from tvmpack.compiler.schedules.code import ASSEMBLY
+from tvmpack.compiler.schedules.cpu import schedule
 from tvmpack.dims import Dim
 from tvmpack.errors import CompileError
 
@@ -117,8 +118,8 @@ def compile_own(functions: dict[str, Any], level: Level) -> Any:
     attributes = {"target": target, "tirx.noalias": True}
     module = tvm.IRModule({name: f.with_attr(attributes) for name, f in functions.items()})
     built = tvm.get_global_func("target.build.llvm")(module, target)
-    marked = any(function.attrs.get(HAS_ASSEMBLY) for function in module.functions.values())
-    return adapt(built, level.triple, marked or bool(level.machine.bfloat_lanes))
+    recorded = (function.attrs.get(ASSEMBLY, {}) for function in module.functions.values())
+    return adapt(built, level.triple, [item for own in recorded for item in own.items()])
 
 
 def _compile_foreign(functions: dict[str, Any], level: Level) -> Any:

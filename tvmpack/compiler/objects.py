@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tvm
 
-from tvmpack.compiler.schedules.cpu import bfloat_instructions, crossed, neon, x86
 from tvmpack.triple import Triple
 
 
-def adapt(module: Any, triple: Triple, may_have_assembly: bool = False) -> Any:
-    """TVM has no options for these changes, but it reads back the text of a module."""
+def adapt(module: Any, triple: Triple, assembly: Iterable[tuple[str, str]] = ()) -> Any:
+    """TVM has no options for these changes, but it reads back the text of a module.
+
+    `assembly` is what `Code.assembly` recorded: the names of calls, and what takes their place.
+    """
     edits = _edits(triple)
-    code = module.inspect_source("ll") if edits or may_have_assembly else ""
-    if bfloat_instructions.PREFIX in code:
-        edits += bfloat_instructions.inline_assembly(triple.architecture)
-    if crossed.ACCUMULATE in code:
-        edits.append((rf"(call <\d+ x float> )@{crossed.ACCUMULATE}\b", rf"\1{crossed.ASSEMBLY}"))
-    if x86.IN_ORDER in code:
-        edits.append((rf"(call <\d+ x i32> )@{x86.IN_ORDER}\b", rf"\1{x86.ASSEMBLY}"))
+    edits += [(rf"(call <\d+ x \w+> )@{name}\b", rf"\1{text}") for name, text in assembly]
     if not edits:
         return module
+    code = module.inspect_source("ll")
     for pattern, replacement in edits:
         code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
@@ -49,11 +47,7 @@ def _edits(triple: Triple) -> list[tuple[str, str]]:
         # TVM's copies of these helpers take halves in other registers than LLVM passes them in.
         # Without their underscores they are not used, and the C compiler's are.
         return [(r"^define weak (.*)@__(truncsfhf2|extendhfsf2)\(", r"define internal \1@\2(")]
-    edits = []
-    if triple.architecture in ("aarch64", "arm"):
-        for name, text in neon.inline_assembly(triple.architecture).items():
-            edits.append((rf"(call <4 x \w+> ){name}\b", rf"\1{text}"))
     if triple.architecture == "arm":
         # Or the library would need the unwinder, libgcc_s.
-        edits.append((r"^(attributes #\d+ = \{)", r"\1 nounwind"))
-    return edits
+        return [(r"^(attributes #\d+ = \{)", r"\1 nounwind")]
+    return []

@@ -47,6 +47,11 @@ class Contraction:
         )
         return bool(self.packing) or (source.data is not None and static)
 
+    @property
+    def computes_left(self) -> bool:
+        """Whether the kernel makes the left-hand side itself, as of a fused depthwise layer."""
+        return self.left.op == "at"
+
     def left_stride(self, axis: Axis) -> Dim:
         step = dims.stride(self.left.offset, axis)
         assert step is not None
@@ -122,7 +127,11 @@ class Attention:
 
 def recognise_attention(expr: Expr, loops: Sequence[Axis]) -> Attention | None:
     output = recognise(expr, loops)
-    if output is None or output.left.op != "at" or output.left.offset != ir.position(output.depth):
+    if (
+        output is None
+        or not output.computes_left
+        or output.left.offset != ir.position(output.depth)
+    ):
         return None
     for table in ir.find(output.left, "table"):
         scores = recognise(table.args[0], [*loops[:-1], *table.axes])

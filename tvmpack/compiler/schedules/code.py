@@ -22,6 +22,8 @@ Condition: TypeAlias = Any  # a TIR expression, or a bool where it is known
 SCRATCH_ALIGNMENT = 64
 # The names of cells, by which the C printer knows them. A flag holds booleans.
 CELL, FLAG = "cell", "flag"
+# The attribute of a function that has the inline assembly for each name that it calls.
+ASSEMBLY = "assembly"
 
 
 def type_name(dtype: str, lanes: int) -> str:
@@ -121,6 +123,7 @@ class Code:
         self._variables: dict[Atom, Value] = {}
         self._serials = itertools.count()
         self._settled: dict[int, Value] = {}
+        self._assembly: dict[str, str] = {}
         self._scratch = tirx.Var("scratch", ir.PointerType(ir.PrimType("uint8"), "global"))
 
     def pointer_param(self, name: str, dtype: str) -> Memory:
@@ -154,7 +157,13 @@ class Code:
         return self._declare("scratch", dtype, start)
 
     def function(self) -> Any:
-        return tirx.PrimFunc(self.params, _sequence([*self.prologue, *self._blocks[0]]))
+        function = tirx.PrimFunc(self.params, _sequence([*self.prologue, *self._blocks[0]]))
+        return function.with_attr(ASSEMBLY, self._assembly) if self._assembly else function
+
+    def assembly(self, name: str, text: str, dtype: str, *operands: Value) -> Value:
+        """TIR has none, so this calls `name`, and `objects.py` puts LLVM's `text` in its place."""
+        self._assembly[name] = text
+        return tirx.call_pure_extern(dtype, name, *operands)
 
     def emit(self, statement: Any) -> None:
         self._blocks[-1].append(statement)

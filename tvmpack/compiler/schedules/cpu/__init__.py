@@ -9,15 +9,12 @@ from tvmpack.compiler.choices import Choices
 from tvmpack.compiler.ir import expr as ir
 from tvmpack.compiler.ir.bfloat import in_words, multiplies_bfloats
 from tvmpack.compiler.ir.contraction import Contraction, recognise_attention
-from tvmpack.compiler.ir.crossed import BALANCE, CROSSED
+from tvmpack.compiler.ir.crossed import BALANCE
 from tvmpack.compiler.ir.integer_winograd import INTEGER_PACKINGS
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.ir.winograd import PACKINGS
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Dim
-
-# The attribute of a function whose LLVM text `objects.py` may have to edit.
-HAS_ASSEMBLY = "has_assembly"
 
 
 def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None) -> tuple[Any, Dim]:
@@ -51,11 +48,7 @@ def schedule(body: KernelBody, machine: Machine, choices: Choices | None = None)
             schedule_windows(frame)
         else:
             schedule_loops(frame)
-    function = frame.code.function()
-    product = nest.contraction
-    if product and (product.packing == CROSSED or product.reduction.dtype == "int32"):
-        function = function.with_attr(HAS_ASSEMBLY, True)
-    return function, frame.code.scratch_bytes
+    return frame.code.function(), frame.code.scratch_bytes
 
 
 def _converting(product: Contraction) -> Contraction:

@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tvmpack.compiler.ir.bfloat import IN_BLOCKS
 from tvmpack.compiler.schedules.code import Value, intrinsic, lanes_of, number, type_name, widen
-from tvmpack.compiler.schedules.cpu import bfloat_instructions as instructions
 from tvmpack.compiler.schedules.cpu.arithmetic import join
+from tvmpack.compiler.schedules.cpu.bfloat_instructions import Instructions
 from tvmpack.compiler.schedules.cpu.dot import Dot, Operands, Sums, words
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.compiler.schedules.cpu.scope import Scope
@@ -33,15 +33,15 @@ class Pairs(_Bfloats):
         # A low and wide tile would take more of the weights a cycle than the cache delivers well.
         return super().tallest(vectors) if vectors <= 4 else min(super().tallest(vectors), 3)
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
-        return instructions.dot(total, left, _bits(column))
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
+        return Instructions(scope.code, self.machine).dot(total, left, _bits(column))
 
 
 class PairsByLane(Pairs):
     """On Arm one load serves a row for four steps, and a broadcast would occupy a multiplier."""
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
-        whole = count - count % 4
+        whole, instructions = count - count % 4, Instructions(scope.code, self.machine)
         for first in range(0, whole, 4):
             lefts = [scope.code.let(words(scope, row, first * at.left_step, 4)) for row in at.rows]
             for lane in range(4):
@@ -95,6 +95,7 @@ class Blocks(_Bfloats):
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code, zeros = scope.code, number(0, "int32", 2)
+        instructions = Instructions(code, self.machine)
         for k in range(0, count - 1, 2):
             rows = [words(scope, row, k * at.left_step, 2) for row in at.rows]
             pairs = [code.let(join(rows[r : r + 2])) for r in range(0, len(rows) - 1, 2)]

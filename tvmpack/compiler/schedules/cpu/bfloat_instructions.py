@@ -6,52 +6,43 @@ zero, and so does x86's conversion.
 
 from __future__ import annotations
 
-from tvm import tirx
-
-from tvmpack.compiler.schedules.code import Value, lanes_of, type_name
+from tvmpack.compiler.schedules.code import Code, Value, lanes_of, type_name
+from tvmpack.compiler.schedules.cpu.machine import Machine
 
 # For an exported tree, halves.h has a macro of each name.
 PREFIX = "tvmpack_bfloat16_"
 
-_ASSEMBLY = {
-    "x86_64": {
-        "dot": 'sideeffect "vdpbf16ps $3, $2, $0", "=v,0,v,v"',
-        "round": '"vcvtneps2bf16 $1, $0", "=v,v"',
+_FOR_X86 = {
+    "dot": 'asm sideeffect "vdpbf16ps $3, $2, $0", "=v,0,v,v"',
+    "round": 'asm "vcvtneps2bf16 $1, $0", "=v,v"',
+}
+_FOR_ARM = {
+    "dot": 'asm sideeffect "bfdot $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
+    **{
+        f"dot_lane{i}": f'asm sideeffect "bfdot $0.4s, $2.8h, $3.2h[{i}]", "=w,0,w,w"'
+        for i in range(4)
     },
-    "aarch64": {
-        "dot": 'sideeffect "bfdot $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
-        **{
-            f"dot_lane{i}": f'sideeffect "bfdot $0.4s, $2.8h, $3.2h[{i}]", "=w,0,w,w"'
-            for i in range(4)
-        },
-        "blocks": 'sideeffect "bfmmla $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
-        "round": '"bfcvtn $0.4h, $1.4s", "=w,w"',
-    },
+    "blocks": 'asm sideeffect "bfmmla $0.4s, $2.8h, $3.8h", "=w,0,w,w"',
+    "round": 'asm "bfcvtn $0.4h, $1.4s", "=w,w"',
 }
 
 
-def _call(name: str, dtype: str, *operands: Value) -> Value:
-    return tirx.call_pure_extern(type_name(dtype, lanes_of(operands[0])), PREFIX + name, *operands)
+class Instructions:
+    def __init__(self, code: Code, machine: Machine) -> None:
+        self._code, self._texts = code, _FOR_X86 if machine.is_x86 else _FOR_ARM
 
+    def dot(self, total: Value, a: Value, b: Value, lane: int | None = None) -> Value:
+        """`total`, plus in each lane the two products of the pairs there, or of `b`'s in `lane`."""
+        return self._call("dot" if lane is None else f"dot_lane{lane}", "float32", total, a, b)
 
-def dot(total: Value, a: Value, b: Value, lane: int | None = None) -> Value:
-    """`total`, plus in each lane the two products of the pairs there, or of `b`'s in `lane`."""
-    return _call("dot" if lane is None else f"dot_lane{lane}", "float32", total, a, b)
+    def blocks(self, total: Value, rows: Value, columns: Value) -> Value:
+        """`total`, as 2 x 2 by rows, plus the product of two rows and two columns of four each."""
+        return self._call("blocks", "float32", total, rows, columns)
 
+    def rounded(self, value: Value) -> Value:
+        """A register of float32, to the nearest even."""
+        return self._call("round", "uint16", value)
 
-def blocks(total: Value, rows: Value, columns: Value) -> Value:
-    """`total`, as 2 x 2 by rows, plus the product of two rows and two columns of four each."""
-    return _call("blocks", "float32", total, rows, columns)
-
-
-def rounded(value: Value) -> Value:
-    """A register of float32, to the nearest even."""
-    return _call("round", "uint16", value)
-
-
-def inline_assembly(architecture: str) -> list[tuple[str, str]]:
-    """Patterns in LLVM's text, and what takes their place."""
-    return [
-        (rf"(call <\d+ x \w+>) @{PREFIX}{name}\b", rf"\1 asm {text}")
-        for name, text in _ASSEMBLY.get(architecture, {}).items()
-    ]
+    def _call(self, name: str, dtype: str, *operands: Value) -> Value:
+        result = type_name(dtype, lanes_of(operands[0]))
+        return self._code.assembly(PREFIX + name, self._texts[name], result, *operands)

@@ -19,7 +19,7 @@ from tvmpack.dims import Dim
 
 _LEAST_NORMAL = 2.0**-126
 # A multiply-add that keeps the sum in its register. LLVM would move it to a factor's, and spill.
-ACCUMULATE, ASSEMBLY = "tvmpack_accumulate", 'asm "vfmadd231ps $3, $2, $0", "=v,0,v,v"'
+ACCUMULATE, _ASSEMBLY = "tvmpack_accumulate", 'asm "vfmadd231ps $3, $2, $0", "=v,0,v,v"'
 
 
 class Crossed(Dot):
@@ -46,13 +46,12 @@ class Crossed(Dot):
                 a0, a1 = (code.let(widen(code.load(row, k + i), at.lanes)) for i in (0, 1))
                 # The additions come last, and can then overwrite the row's registers.
                 for v in sorted(range(len(columns)), key=crosses.__getitem__):
-                    b0, b1 = columns[v]
+                    (b0, b1), total = columns[v], cells[v].get()
                     if crosses[v]:
-                        cells[v].set(
-                            _accumulate(cells[v].get(), tirx.Add(a0, b1), tirx.Add(a1, b0))
-                        )
+                        total = _accumulate(code, total, tirx.Add(a0, b1), tirx.Add(a1, b0))
                     else:
-                        cells[v].set(_accumulate(_accumulate(cells[v].get(), a0, b0), a1, b1))
+                        total = _accumulate(code, _accumulate(code, total, a0, b0), a1, b1)
+                    cells[v].set(total)
 
     def finish(self, scope: Scope, sums: Sums, rows: Sequence[Memory], first_column: Dim) -> None:
         lanes = self.machine.lanes("float32")
@@ -62,8 +61,8 @@ class Crossed(Dot):
                 cell.set(tirx.Sub(cell.get(), widen(terms, lanes)))
 
 
-def _accumulate(total: Value, a: Value, b: Value) -> Value:
-    return tirx.call_pure_extern(str(total.ty.dtype), ACCUMULATE, total, a, b)
+def _accumulate(code: Code, total: Value, a: Value, b: Value) -> Value:
+    return code.assembly(ACCUMULATE, _ASSEMBLY, str(total.ty.dtype), total, a, b)
 
 
 def schedule_balance(frame: Frame) -> None:

@@ -44,7 +44,7 @@ class Dot:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
         """`total`, plus in each lane the dot product of the two words there."""
         raise NotImplementedError
 
@@ -64,7 +64,7 @@ class Dot:
             for row, cells in zip(at.rows, sums, strict=True):
                 left = scope.code.let(widen(words(scope, row, k * at.left_step), at.lanes))
                 for column, cell in zip(columns, cells, strict=True):
-                    cell.set(self.add(cell.get(), left, column))
+                    cell.set(self.add(scope, cell.get(), left, column))
 
     def totals(self, scope: Scope, sums: Sums) -> Sums:
         """The sums with one lane for each column, after a block of the depth."""

@@ -19,7 +19,8 @@ from tvmpack.compiler.schedules.code import (
     number,
     type_name,
 )
-from tvmpack.compiler.schedules.cpu import arithmetic, bfloat_instructions
+from tvmpack.compiler.schedules.cpu import arithmetic
+from tvmpack.compiler.schedules.cpu.bfloat_instructions import Instructions
 from tvmpack.compiler.schedules.cpu.machine import Machine
 from tvmpack.dims import Dim
 from tvmpack.dtypes import is_half, itemsize
@@ -44,7 +45,7 @@ def rounded(code: Code, machine: Machine, value: Value, dtype: str) -> Value:
     if dtype != "bfloat16" or not width or lanes % width:
         return _narrowed(code, machine, value, dtype)
     pieces = [tirx.Shuffle([value], list(range(i, i + width))) for i in range(0, lanes, width)]
-    return arithmetic.join([bfloat_instructions.rounded(piece) for piece in pieces])
+    return arithmetic.join(list(map(Instructions(code, machine).rounded, pieces)))
 
 
 def pair(low: Value, high: Value) -> Value:

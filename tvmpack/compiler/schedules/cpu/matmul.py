@@ -71,7 +71,7 @@ def choose_blocking(machine: Machine, product: Contraction, choices: Choices) ->
 
     group = max(int(GROUP_SHARE * cache) // (depth * tile.width), 1)
     block = min(max(int(ROWS_SHARE * cache) // (depth * tile.rows), 1), MAX_BLOCK_TILES)
-    if product.left.op == "at":
+    if product.computes_left:
         block = max(min(block, COMPUTED_BYTES // (depth * tile.rows * itemsize(dtype))), 1)
     elif product.has_weights and group < MIN_GROUP:
         block = MAX_BLOCK_TILES
@@ -80,7 +80,7 @@ def choose_blocking(machine: Machine, product: Contraction, choices: Choices) ->
     block = choices.pick("block", block, sizes)
 
     strips = dims.ceildiv(columns, tile.width)
-    if product.left.op == "at":
+    if product.computes_left:
         # A block of rows is computed here, so all strips use it at once.
         return Blocking(tile, depth_block, block, dims.estimate(strips))
     group = _evenly(strips, group)
@@ -109,7 +109,7 @@ class MatmulSchedule:
         dtype = product.reduction.dtype
         group = 0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
         self.packed = self.code.scratch(dtype, group * self.depth * tile.width)
-        channels = product.left.args[0].axes[-1].extent if product.left.op == "at" else 0
+        channels = product.left.args[0].axes[-1].extent if product.computes_left else 0
         computed = blocking.block_tiles * tile.rows * channels
         self.computed = self.code.scratch(product.left.dtype, computed)
         partial_tiles = blocking.block_tiles if blocking.depth_block else 0
@@ -119,7 +119,7 @@ class MatmulSchedule:
         frame, product, blocking = self.frame, self.product, self.blocking
         columns = product.column.extent
         # Dividing the larger operand first keeps down what several threads must read.
-        wide = 0 if product.left.op == "at" else columns - ir.extent_of(product.rows) + 1
+        wide = 0 if product.computes_left else columns - ir.extent_of(product.rows) + 1
         if isinstance(wide, int) and self.split.count != 1:
             usual = "columns" if wide > 0 else "rows"
             wide = int(frame.choices.pick("split", usual, ["rows", "columns"]) == "columns")
@@ -135,7 +135,7 @@ class MatmulSchedule:
                 if not product.has_weights:
                     tiles.pack_strips(scope, product, self.tile, self.packed, *group)
                 for block in frame.blocks(tile_range, blocking.block_tiles, self.split.count):
-                    if product.left.op == "at":
+                    if product.computes_left:
                         self._compute_rows(scope, block)
                     for strip in tiles.column_strips(self.code, self.tile, columns, *group):
                         self._multiply_block(scope, self._strip(scope, group[0], *strip), block)

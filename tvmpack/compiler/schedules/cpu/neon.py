@@ -6,9 +6,8 @@ ARMv7 it also reorders a tile until its registers spill, and splits each multipl
 
 from __future__ import annotations
 
-from tvm import tirx
-
 from tvmpack.compiler.schedules.code import Value
+from tvmpack.compiler.schedules.cpu.scope import Scope
 
 FUNCTION = "tvmpack_multiply_add_lane"
 # Those on integers. For an exported tree, dots.h has a macro of each name.
@@ -35,26 +34,23 @@ _ON_WORDS = {
 }
 
 
-def multiply_add_lane(total: Value, vector: Value, factors: Value, lane: int) -> Value:
+def multiply_add_lane(
+    scope: Scope, total: Value, vector: Value, factors: Value, lane: int
+) -> Value:
     """`total + vector * factors[lane]`, on four float32 each."""
-    return tirx.call_pure_extern("float32x4", f"{FUNCTION}{lane}", total, vector, factors)
+    if scope.machine.is_armv7:
+        half = "e" if lane < 2 else "f"
+        text = _in_order(f"vmla.f32 ${{0:q}}, ${{2:q}}, ${{3:{half}}}[{lane % 2}]", "=w,0,w,t")
+    else:
+        text = _in_order(f"fmla $0.4s, $2.4s, $3.s[{lane}]", _ADDING)
+    return scope.code.assembly(f"{FUNCTION}{lane}", text, "float32x4", total, vector, factors)
 
 
-def on_words(name: str, *operands: Value) -> Value:
-    return tirx.call_pure_extern("int32x4", ON_WORDS + name, *operands)
+def on_words(scope: Scope, name: str, *operands: Value) -> Value:
+    constraints, for_aarch64, for_armv7 = _ON_WORDS[name]
+    text = _in_order(for_armv7 if scope.machine.is_armv7 else for_aarch64, constraints)
+    return scope.code.assembly(ON_WORDS + name, text, "int32x4", *operands)
 
 
-def inline_assembly(architecture: str) -> dict[str, str]:
-    """What takes the place of each function's name in LLVM's text; TIR cannot express it."""
-    replacements = {}
-    for lane in range(4):
-        if architecture == "aarch64":
-            text, operands = f"fmla $0.4s, $2.4s, $3.s[{lane}]", "=w,0,w,w"
-        else:
-            half = "e" if lane < 2 else "f"
-            text, operands = f"vmla.f32 ${{0:q}}, ${{2:q}}, ${{3:{half}}}[{lane % 2}]", "=w,0,w,t"
-        replacements[f"@{FUNCTION}{lane}"] = f'asm sideeffect "{text}", "{operands}"'
-    for name, (operands, *texts) in _ON_WORDS.items():
-        text = texts[architecture != "aarch64"]
-        replacements[f"@{ON_WORDS}{name}"] = f'asm sideeffect "{text}", "{operands}"'
-    return replacements
+def _in_order(instruction: str, constraints: str) -> str:
+    return f'asm sideeffect "{instruction}", "{constraints}"'

@@ -22,8 +22,8 @@ _HALVES = ("low", "high")
 class SignedDot(QuadDot):
     """`sdot`, by lane: one load gives a row four steps."""
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
-        return on_words("lane0", total, column, left)
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
+        return on_words(scope, "lane0", total, column, left)
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code, whole = scope.code, count - count % _LANES if at.left_step == QUAD else 0
@@ -36,7 +36,7 @@ class SignedDot(QuadDot):
             for k, v in places:
                 upcoming = next(loads, None)
                 for left, cells in zip(lefts, sums, strict=True):
-                    cells[v].set(on_words(f"lane{k}", cells[v].get(), column, left))
+                    cells[v].set(on_words(scope, f"lane{k}", cells[v].get(), column, left))
                 column = upcoming
         super().steps(scope, sums, at.after(whole), count - whole)
 
@@ -55,10 +55,12 @@ class LongProducts(QuadDot):
     def zero(self, dtype: str, lanes: int) -> Value:
         return number(0, dtype, 2 * lanes)
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
         zero = number(0, "int32", _LANES)
-        products = (on_words(f"multiply_{half}", column, left) for half in _HALVES)
-        return tirx.Add(total, _pairwise([on_words("add_long", zero, x) for x in products]))
+        products = (on_words(scope, f"multiply_{half}", column, left) for half in _HALVES)
+        return tirx.Add(
+            total, _pairwise(scope, [on_words(scope, "add_long", zero, x) for x in products])
+        )
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code = scope.code
@@ -69,26 +71,28 @@ class LongProducts(QuadDot):
             for row, cells in zip(at.rows, sums, strict=True):
                 lefts = [code.let(widen(words(scope, row, k * at.left_step), _LANES)) for k in run]
                 products = [
-                    code.let(on_words(f"multiply_{half}", columns[0][v], lefts[0]))
+                    code.let(on_words(scope, f"multiply_{half}", columns[0][v], lefts[0]))
                     for v, half in places
                 ]
                 for own, left in zip(columns[1:], lefts[1:], strict=True):
                     products = [
-                        code.let(on_words(f"multiply_add_{half}", product, own[v], left))
+                        code.let(on_words(scope, f"multiply_add_{half}", product, own[v], left))
                         for product, (v, half) in zip(products, places, strict=True)
                     ]
                 for v, cell in enumerate(cells):
                     pairs = zip(_halves(cell.get()), products[2 * v :], strict=False)
-                    added = [code.let(on_words("add_long", *pair)) for pair in pairs]
+                    added = [code.let(on_words(scope, "add_long", *pair)) for pair in pairs]
                     cell.set(tirx.Shuffle(added, list(range(2 * _LANES))))
 
     def totals(self, scope: Scope, sums: Sums) -> Sums:
-        return [[scope.code.cell(_pairwise(_halves(cell.get()))) for cell in row] for row in sums]
+        return [
+            [scope.code.cell(_pairwise(scope, _halves(cell.get()))) for cell in row] for row in sums
+        ]
 
 
 def _halves(value: Value) -> list[Value]:
     return [tirx.Shuffle([value], list(range(i, i + _LANES))) for i in (0, _LANES)]
 
 
-def _pairwise(halves: Sequence[Value]) -> Value:
-    return on_words("add_neighbours", *halves)
+def _pairwise(scope: Scope, halves: Sequence[Value]) -> Value:
+    return on_words(scope, "add_neighbours", *halves)

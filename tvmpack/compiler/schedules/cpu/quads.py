@@ -46,7 +46,7 @@ class QuadDot(Dot):
                 weights = code.let(join(parts))
                 for row, cells in zip(rows, sums, strict=True):
                     left = code.let(widen(words(scope, row, offset), lanes))
-                    cells[vector].set(self.add(cells[vector].get(), left, weights))
+                    cells[vector].set(self.add(scope, cells[vector].get(), left, weights))
 
 
 def _number(code: Code, memory: Memory, offset: Dim) -> Dim:
@@ -60,7 +60,7 @@ class PlainQuads(QuadDot):
     def tallest(self, vectors: int) -> int:
         return (self.machine.registers // self.machine.register_group - 2 * vectors) // vectors
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
         signed = self.product.left.dtype == "int8"
         for byte in range(QUAD):
             total = tirx.Add(total, tirx.Mul(_byte(left, byte, signed), _byte(column, byte, True)))

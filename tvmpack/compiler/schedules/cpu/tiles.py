@@ -189,7 +189,7 @@ def multiply(
             left = code.let(widen(code.load(row, left_offset), lanes))
             for column, cell in zip(columns, cells, strict=True):
                 if by_lane and machine.is_armv7:
-                    cell.set(neon.multiply_add_lane(cell.get(), column, left, 0))
+                    cell.set(neon.multiply_add_lane(scope, cell.get(), column, left, 0))
                 else:
                     cell.set(multiply_add(left, column, cell.get()))
 
@@ -209,7 +209,7 @@ def multiply(
         for i, (k, v) in enumerate(places):
             load_columns((i // batch + 2) * batch)
             for left, cells in zip(lefts, sums, strict=True):
-                cells[v].set(neon.multiply_add_lane(cells[v].get(), columns[i], left, k))
+                cells[v].set(neon.multiply_add_lane(scope, cells[v].get(), columns[i], left, k))
 
     for point in code.grid(extents[:-1]):
         base = code.name(

@@ -22,19 +22,19 @@ _BYTES = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddub
 # LLVM has the same names for AVX-VNNI.
 _QUADS = {8: "avx512.vpdpbusd.256", 16: "avx512.vpdpbusd.512"}
 # Gives its operand as it is. LLVM would regroup a tile's sums of integers, until they spill.
-IN_ORDER, ASSEMBLY = "tvmpack_in_order", 'asm sideeffect "", "=v,0"'
+IN_ORDER, _NOTHING = "tvmpack_in_order", 'asm sideeffect "", "=v,0"'
 _ONES, _LOW_BYTES = 0x00010001, 0x00FF00FF
 
 
 class Pairs(Dot):
-    def add(self, total: Value, left: Value, column: Value) -> Value:
-        return add_pairs(self.machine, total, left, column)
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
+        return add_pairs(scope, total, left, column)
 
 
 class Vnni(QuadDot):
     """`vpdpbusd` takes the unsigned side first, and does not saturate."""
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
         def piece(total: Value, *sides: Value) -> Value:
             bytes_ = (_as("int8", side) for side in sides)
             return _instruction(_QUADS[lanes_of(total)], "int32", total, *bytes_)
@@ -53,8 +53,8 @@ class Halves(QuadDot):
         # Besides the columns: a left-hand word for each step, a product, and the ones.
         return (self.machine.registers - self.run * (vectors + 1) - 2) // vectors
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
-        return self._add_halves(total, self._multiply(left, column))
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
+        return self._add_halves(scope, total, self._multiply(left, column))
 
     def _multiply(self, left: Value, column: Value) -> Value:
         def piece(*sides: Value) -> Value:
@@ -63,9 +63,9 @@ class Halves(QuadDot):
 
         return _by_pieces(self.machine.byte_lanes, piece, left, column)
 
-    def _add_halves(self, total: Value, halves: Value) -> Value:
+    def _add_halves(self, scope: Scope, total: Value, halves: Value) -> Value:
         ones = number(_ONES, "int32", lanes_of(total))
-        return add_pairs(self.machine, total, halves, ones)
+        return add_pairs(scope, total, halves, ones)
 
     def steps(self, scope: Scope, sums: Sums, at: Operands, count: int) -> None:
         code = scope.code
@@ -78,7 +78,7 @@ class Halves(QuadDot):
                 ]
                 for own, cell in zip(columns, cells, strict=True):
                     halves = functools.reduce(add_halves, map(self._multiply, lefts, own))
-                    cell.set(self._add_halves(cell.get(), code.let(halves)))
+                    cell.set(self._add_halves(scope, cell.get(), code.let(halves)))
 
 
 class WidenedQuads(QuadDot):
@@ -87,25 +87,25 @@ class WidenedQuads(QuadDot):
     def tallest(self, vectors: int) -> int:
         return (self.machine.registers - 2 * vectors - 4) // vectors
 
-    def add(self, total: Value, left: Value, column: Value) -> Value:
+    def add(self, scope: Scope, total: Value, left: Value, column: Value) -> Value:
         def n(value: int) -> Value:
             return number(value, "int32", lanes_of(total))
 
         for a, b in ((left, column), (left >> n(8), column >> n(8))):
             signed = add_halves((b & n(_LOW_BYTES)) ^ n(0x00800080), n(-0x007F0080))  # less 128
-            total = add_pairs(self.machine, total, a & n(_LOW_BYTES), signed)
+            total = add_pairs(scope, total, a & n(_LOW_BYTES), signed)
         return total
 
 
-def add_pairs(machine: Machine, total: Value, a: Value, b: Value) -> Value:
+def add_pairs(scope: Scope, total: Value, a: Value, b: Value) -> Value:
     """`pmaddwd` and an addition, which LLVM fuses where there is VNNI."""
 
     def piece(total: Value, *sides: Value) -> Value:
         halves = (_as("int16", side) for side in sides)
         added = tirx.Add(_instruction(_PAIRS[lanes_of(total)], "int32", *halves), total)
-        return tirx.call_pure_extern(_filling("int32", total), IN_ORDER, added)
+        return scope.code.assembly(IN_ORDER, _NOTHING, _filling("int32", total), added)
 
-    return _by_pieces(machine.pair_lanes, piece, total, a, b)
+    return _by_pieces(scope.machine.pair_lanes, piece, total, a, b)
 
 
 def add_halves(a: Value, b: Value) -> Value:

@@ -46,12 +46,12 @@ def check(folder, names, tolerance=2e-5, dtype=None, most_feeds=None, **settings
 
 def test_one_case_of_each_path(tmp_path):
     names = ["stem", "columns_by_columns", "joined_weights", "integer_matmul", "layer_norm"]
-    check(tmp_path, [*names, "middle_softmax", "total", "embeddings"], most_feeds=2)
+    check(tmp_path, [*names, "middle_softmax", "total", "embeddings", "attention"], most_feeds=2)
 
 
 def test_a_device_with_small_work_groups(tmp_path, monkeypatch):
     monkeypatch.setenv("TVMPACK_OPENCL_MAX_GROUP", "16")
-    check(tmp_path, ["stem", "few_rows", "softmax"], 3e-3, "float16")
+    check(tmp_path, ["stem", "few_rows", "softmax", "attention"], 3e-3, "float16")
 
 
 @everything

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,7 +27,7 @@ from tvmpack.compiler.passes.views import flatten_and_drop_copies
 from tvmpack.compiler.schedules.gpu.alignment import VECTOR_BYTES
 from tvmpack.compiler.schedules.gpu.attention import fitting_shapes
 from tvmpack.compiler.schedules.gpu.loops import SHORT
-from tvmpack.compiler.schedules.gpu.machine import Gpu, gpu_for
+from tvmpack.compiler.schedules.gpu.machine import OPENCL_TIERS, Gpu, gpu_for
 from tvmpack.compiler.schedules.gpu.operands import PACKING
 from tvmpack.compiler.schedules.gpu.products import tiled_product
 from tvmpack.dtypes import is_float
@@ -52,9 +52,9 @@ def optimise_for_gpu(graph: Graph, opt_level: int, target: GpuTarget) -> None:
     if across_operators:
         run(_fuse_into_concatenations)
     run(_inline_padding, across_operators)
-    # An OpenCL device may have no shared memory for the scores.
-    if opt_level >= 2 and target.kind == "cuda" and "cublas" not in libraries:
-        run(fuse_attention, partial(_attention_suits, gpu_for(target.architectures)))
+    if opt_level >= 2 and "cublas" not in libraries:
+        gpus = [gpu_for(target.architectures)] if target.kind == "cuda" else OPENCL_TIERS
+        run(fuse_attention, partial(_attention_suits, gpus))
     run(_recompute_tables)
     run(flatten_and_drop_copies)
     run(fold_scales_into_weights)
@@ -146,13 +146,14 @@ def _inline_padding(graph: Graph, across_operators: bool) -> None:
     graph.remove_dead_steps()
 
 
-def _attention_suits(gpu: Gpu, fused: Stage, middle: Stage) -> bool:
+def _attention_suits(gpus: Sequence[Gpu], fused: Stage, middle: Stage) -> bool:
     attention = recognise_attention(fused.nest.expr, fused.nest.loops)
     if not attention or middle.out.dtype != attention.output.right.dtype:
         return False
     # The block's tables are gone by the time that its epilogue runs.
-    epilogue = ir.walk(fused.nest.expr, stop=frozenset({"reduce"}))
-    if any(part.op == "at" for part in epilogue) or not fitting_shapes(attention, gpu):
+    if any(part.op == "at" for part in ir.walk(fused.nest.expr, stop=frozenset({"reduce"}))):
+        return False
+    if not all(fitting_shapes(attention, gpu) for gpu in gpus if gpu.shared_bytes):
         return False
     default = "fused" if dims.estimate(middle.out.size) <= MOST_FUSED_SCORES else "apart"
     return choices.of_layer(fused).pick("attention", default, ["fused", "apart"]) == "fused"

@@ -13,6 +13,7 @@ from tvmpack.compiler.ir.contraction import Attention
 from tvmpack.compiler.ir.kernel import KernelBody
 from tvmpack.compiler.schedules.gpu import arithmetic
 from tvmpack.compiler.schedules.gpu.epilogue import TileEpilogue, plain_sum
+from tvmpack.compiler.schedules.gpu.loops import THREADS
 from tvmpack.compiler.schedules.gpu.machine import Gpu
 from tvmpack.compiler.schedules.gpu.matmul import share_sums
 from tvmpack.compiler.schedules.gpu.operands import Operand, operand_type
@@ -21,13 +22,14 @@ from tvmpack.compiler.schedules.gpu.scope import Scope, Team
 from tvmpack.compiler.schedules.gpu.teams import WARP, Teams
 from tvmpack.compiler.schedules.gpu.tiles import STEP_BYTES, Tile
 from tvmpack.compiler.schedules.gpu.warp import condition_of, method_for, write_step
-from tvmpack.compiler.schedules.gpu.writer import Writer, index, type_name
+from tvmpack.compiler.schedules.gpu.writer import Writer, index, index_type, type_name
 from tvmpack.dims import Dim
 from tvmpack.dtypes import itemsize
 
 # The queries of a block, its warps, and the keys that it fetches at a time.
 Shape = tuple[int, int, int]
 _SHAPES = [(rows, *rest) for rows in (16, 32, 64) for rest in ((8, 128), (4, 128), (4, 64))]
+_PORTABLE_SHAPES = [(16, 4, 64), (16, 2, 32)]
 _WIDEST_HEAD, _MOST_SUMS = 128, 4096
 
 
@@ -106,7 +108,8 @@ def fitting_shapes(attention: Attention, gpu: Gpu) -> list[Shape]:
     floats = {scores.reduction.dtype, attention.scores_table.dtype, output.left.dtype}
     if floats != {"float32"} or scores.batch != output.batch or len(output.depth) != 1:
         return []
-    blocks = [_Block(attention, *shape) for shape in _SHAPES]
+    shapes = _SHAPES if gpu.is_nvidia else _PORTABLE_SHAPES
+    blocks = [_Block(attention, *shape) for shape in shapes]
     blocks = [b for b in blocks if b.starts["end"] <= gpu.shared_bytes]
     blocks = [b for b in blocks if b.rows * b.width <= _MOST_SUMS]
 
@@ -121,13 +124,38 @@ def fitting_shapes(attention: Attention, gpu: Gpu) -> list[Shape]:
 def plan_attention(
     body: KernelBody, attention: Attention, gpu: Gpu, exact: bool, choices: Choices
 ) -> list[Plan]:
+    if not gpu.shared_bytes:
+        return [Plan(partial(_write_by_single_threads, body, attention))]
     shapes = fitting_shapes(attention, gpu)
-    block = _Block(attention, *choices.pick("block", shapes[0], shapes))
+    block = _Block(attention, *choices.pick(gpu.choice("block"), shapes[0], shapes))
     limit = excess(ir.extent_of(attention.output.rows), MAX_EXTENT)
-    return [Plan(partial(_write, body, block, exact), (limit,))]
+    return [Plan(partial(_write, body, block, gpu, exact), (limit,))]
 
 
-def _write(body: KernelBody, block: _Block, exact: bool, scope: Scope) -> Grid:
+def _write_by_single_threads(body: KernelBody, attention: Attention, scope: Scope) -> Grid:
+    """For a device whose threads cannot meet: each keeps one query's scores to itself."""
+    code, nest, (*units, column) = scope.code, body.nest, body.nest.loops
+    count = ir.extent_of(units)
+    kind = index_type(count + THREADS)
+    unit = code.let(kind, f"TP_GRID_THREAD({kind}, {THREADS})", "unit")
+    code.line(f"if ({unit} >= {index(count)}) return;")
+    row = scope.bind_flat(units, unit)
+    tables = {"scores": attention.scores_table, "weights": attention.output.left.args[0]}
+    for name, table in tables.items():
+        keys = ir.extent_of(table.axes)
+        code.line(f"float {name}[{max(dims.interval(keys)[1], 1)}];")
+        for reduction in row.hoistable(table):
+            row.value(reduction)
+        with code.rolled(f"int key = 0; key < {index(keys)}; key++"):
+            code.line(f"{name}[key] = {row.bind_flat(table.axes, 'key').value(table.args[0])[0]};")
+        row = replace(row, tables={**row.tables, table: name})
+    with code.rolled(f"int column = 0; column < {index(column.extent)}; column++"):
+        point = row.bind_flat([column], "column")
+        point.store(body.params[-1].position, ir.position(nest.loops), nest.expr)
+    return Grid(dims.ceildiv(count, THREADS), THREADS, any_group=True)
+
+
+def _write(body: KernelBody, block: _Block, gpu: Gpu, exact: bool, scope: Scope) -> Grid:
     code, attention, sides = scope.code, block.attention, block.operands
     output, tile = attention.output, block.output_tile
     down = dims.maximum(dims.ceildiv(ir.extent_of(output.rows), block.rows), 1)
@@ -142,7 +170,7 @@ def _write(body: KernelBody, block: _Block, exact: bool, scope: Scope) -> Grid:
 
     _write_scores(scope, block, exact)
     with code.block(""):
-        _write_weights(scope, block, exact)
+        _write_weights(scope, block, gpu, exact)
     method = method_for(sides["values"].dtype, exact)
     code.line("int first_column = 0, warp_row = 0, warp_column = 0, slice = THREAD / 32;")
     _clear_sums(code, tile)
@@ -206,12 +234,13 @@ def _write_scores(scope: Scope, block: _Block, exact: bool) -> None:
         share_sums(code, "float32", tile, "(scores + key)")
 
 
-def _write_weights(scope: Scope, block: _Block, exact: bool) -> None:
-    """A team of threads in one warp takes each row. Rows past the end repeat the last."""
+def _write_weights(scope: Scope, block: _Block, gpu: Gpu, exact: bool) -> None:
+    """A team of threads takes each row. Rows past the end repeat the last."""
     code, attention, weights = scope.code, block.attention, block.operands["weights"]
     product, table = attention.scores, attention.output.left.args[0]
     threads = block.warps * WARP
-    teams = Teams(threads, threads // block.rows, 1, warps=True)
+    # Without warps they meet where the queries were.
+    teams = Teams(threads, threads // block.rows, 1, warps=gpu.is_nvidia)
     team = Team(code.let("int", teams.member, "member"), teams.members)
     code.line(f"int y = {teams.number};")
     code.line(f"int row = min(first_row + y, (int)({index(ir.extent_of(product.rows) - 1)}));")

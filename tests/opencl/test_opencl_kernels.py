@@ -8,11 +8,12 @@ import os
 from functools import partial
 
 import cuda_support
+import gpu_tuning
 import ml_dtypes
 import opencl_support
 import pytest
 from cuda_cases import CASES, compare, with_twins
-from kernel_cases import Case
+from kernel_cases import Case, attention
 from test_corner_cases import CASES as CORNERS
 from test_corner_cases import check_corner
 from test_cuda_kernels import PRODUCTS, check_infinities
@@ -52,6 +53,17 @@ def test_one_case_of_each_path(tmp_path):
 def test_a_device_with_small_work_groups(tmp_path, monkeypatch):
     monkeypatch.setenv("TVMPACK_OPENCL_MAX_GROUP", "16")
     check(tmp_path, ["stem", "few_rows", "softmax", "attention"], 3e-3, "float16")
+
+
+@everything
+def test_attention_and_projections_take_few_launches(tmp_path, tier):
+    gpu_tuning.check_fusion(opencl_support.build(tmp_path, gpu_tuning.FUSED))
+
+
+def test_attention_is_one_call_where_it_fits_every_tier(tmp_path):
+    models = {"fits": attention(1, 128, 2, 32).model, "wide": attention(1, 128, 2, 128).model}
+    entries = opencl_support.build(tmp_path, models).manifest["entries"]
+    assert {name: len(entry["calls"]) for name, entry in entries.items()} == {"fits": 1, "wide": 3}
 
 
 @everything

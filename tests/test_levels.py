@@ -6,6 +6,7 @@ from tvm.target import Target, codegen
 from tvmpack.compiler.levels import cpu_levels
 from tvmpack.errors import InputError
 from tvmpack.job import CpuTarget
+from tvmpack.recipe.targets import parse_target
 from tvmpack.triple import Triple
 
 ARM, RISCV = "armv7-linux-gnueabihf", "riscv64-linux-gnu"
@@ -44,9 +45,34 @@ def test_features_are_checked_or_unused(triple, cpu, checked, unused):
         (RISCV, "sifive-e76", [], "64-bit code"),
         (RISCV, "", ["-d"], "lacks d"),
         (RISCV, "cortex-a72", [], "no riscv64 CPU"),
-        (RISCV, "", ["+neon"], "no riscv64 feature"),
     ],
 )
 def test_a_cpu_that_cannot_run_the_abi_is_refused(triple, cpu, features, words):
     with pytest.raises(InputError, match=words):
         level_of(triple, cpu, *features)
+
+
+@pytest.mark.parametrize("sign", "+-")
+@pytest.mark.parametrize(
+    ("triple", "cpu", "feature", "words"),
+    [
+        (RISCV, "", "neon", 'no riscv64 feature "neon"'),
+        ("aarch64-linux-gnu", "cortex-a76", "dotprd", 'Did you mean "dotprod"'),
+        ("x86_64-linux-gnu", "skylake-avx512", "avx512", 'Did you mean "avx512f"'),
+    ],
+)
+def test_an_unknown_feature_is_refused(triple, cpu, feature, words, sign):
+    with pytest.raises(InputError, match=words):
+        level_of(triple, cpu, sign + feature)
+
+
+def test_a_known_feature_may_be_removed_even_where_it_is_off():
+    level = level_of("aarch64-linux-gnu", "cortex-a76", "-dotprod", "-crc", "-mops")
+    assert not {"dotprod", "crc", "mops"} & set(codegen.llvm_get_cpu_features(Target(level.config)))
+
+
+def test_extensions_may_be_removed_by_gccs_names():
+    names = ["fcma", "flagm2", "frintts", "jscvt", "memtag", "profile", "rcpc2", "rng"]
+    text = "+no".join(["llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n2", *names])
+    (level,) = cpu_levels(parse_target(text, None, [], ""))
+    assert not {"complxnum", "fptoint"} & set(level.needs.features)

@@ -115,11 +115,13 @@ def _level(target: CpuTarget, cpu: str) -> Level:
         return {**base, "mcpu": cpu, "mattr": _RV64GC * (name == "riscv64") + attributes}
 
     features = _features(config(cpu, attributes))
-    added = {feature[1:] for feature in target.features if feature[0] == "+"}
-    for feature in sorted(added - features - set(checked)):
-        message = f'LLVM knows no {name} feature "{feature}"'
-        remedy = suggest(feature, checked, "features")
-        raise InputError(message, where=target.where, remedy=remedy)
+    own = _features(config(cpu, []))
+    # LLVM ignores a name that it does not know, and lists only the features that are on.
+    for feature in sorted({f[1:] for f in target.features} - features - own - set(checked)):
+        if feature not in _features(config(cpu, [f"+{feature}"])):
+            message = f'LLVM knows no {name} feature "{feature}"'
+            remedy = suggest(feature, checked, "features")
+            raise InputError(message, where=target.where, remedy=remedy)
     if lacking := [feature for feature in architecture.required if feature not in features]:
         problem = "64-bit code" if "64bit" in lacking else f"code for {target.triple}"
         message = f'the CPU "{cpu}" cannot run {problem}: it lacks {", ".join(lacking)}'

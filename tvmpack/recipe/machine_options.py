@@ -29,7 +29,20 @@ _FPUS = {
     "crypto-neon-fp-armv8": ["+neon", "+vfp4"],
 }
 # The extensions after a "+" that LLVM has another name for.
-_AARCH64_NAMES = {"simd": "neon", "fp": "fp-armv8", "fp16": "fullfp16", "rdma": "rdm"}
+_AARCH64_NAMES = {
+    "simd": "neon",
+    "fp": "fp-armv8",
+    "fp16": "fullfp16",
+    "rdma": "rdm",
+    "fcma": "complxnum",
+    "flagm2": "altnzcv",
+    "frintts": "fptoint",
+    "jscvt": "jsconv",
+    "memtag": "mte",
+    "profile": "spe",
+    "rcpc2": "rcpc-immo",
+    "rng": "rand",
+}
 _ARM_NAMES = {"fp": [], "simd": ["+neon"], "nosimd": ["-neon"], "mp": [], "sec": [], **_FPUS}
 
 

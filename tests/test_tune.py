@@ -1,5 +1,6 @@
 """The tune command, wherever it measures."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -71,9 +72,11 @@ def test_a_packs_results_become_records_for_builds_and_exports(packed, tmp_path)
     folder = shutil.copytree(packed, tmp_path / "project")
     untuned = tvmpack.build(folder / "recipe.yaml", out=tmp_path / "untuned")["cpu"].manifest
     assert (untuned["tuning"]["tuned"], untuned["tuning"]["untuned"]) == (0, ["product_0"])
-    for _ in range(2):
-        assert command("tune", folder / "recipe.yaml", "--results", folder / "results.txt")[0] == 0
-        assert recorded(folder) == [["way=quick"]]
+    arguments = "tune", folder / "recipe.yaml", "--results", folder / "results.txt"
+    for unused in [], ["--dim", "rows=3", "--threads", "7"]:
+        code, _, said = command(*arguments, *unused)
+        assert code == 0 and recorded(folder) == [["way=quick"]]
+        assert re.findall(r"warning: (\S+) has no effect with --results", said) == unused[::2]
 
     bundle = tvmpack.build(folder / "recipe.yaml")["cpu"]
     assert bundle.manifest["tuning"] == {

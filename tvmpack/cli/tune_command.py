@@ -91,6 +91,8 @@ def tune(
     _exclusive(prune=prune, entry=entry)
     _exclusive(prune=prune, pack=pack, results=results)
     _exclusive(inputs=inputs, dim=dim)
+    if results:
+        _note_unused(dim=dim, threads=threads, inputs=inputs, cpu=cpu, entry=entry)
     deadline = time.monotonic() + _seconds(budget)
     options = session.Options(
         budget=0,
@@ -136,6 +138,11 @@ def tune(
 def _exclusive(**given: object) -> None:
     if len(names := [f"--{name}" for name, value in given.items() if value]) > 1:
         raise InputError(f"{names[0]} cannot go with {names[1]}", remedy="Give one of them.")
+
+
+def _note_unused(**given: object) -> None:
+    for name in (name for name, value in given.items() if value):
+        output.note(f"warning: --{name} has no effect with --results; give it with --pack")
 
 
 def _seconds(text: str) -> float:

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench models peers gpu reliability cross-tools test-tools zig-libraries
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.with-tvmpack
 	$(BIN)/tvmpack build configs/demo.yaml
 	$(BIN)/tvmpack verify configs/demo.yaml
 	$(BIN)/tvmpack bench configs/dist/demo/native --seconds 0.3
@@ -61,6 +61,10 @@ gpu: $(VENV)/.with-torch
 $(VENV)/.with-zig: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_ARGS) $$(grep -o 'ziglang==[0-9.a-z]*' pyproject.toml)
+	touch $@
+
+$(VENV)/.with-tvmpack: $(VENV)/.with-zig
+	$(BIN)/pip install --quiet $(PIP_ARGS) -e .
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.with-zig

@@ -243,6 +243,10 @@ def test_a_c_example_compiles_and_unless_for_a_gpu_runs(project, tmp_path, examp
 def test_a_newcomers_slips_get_a_remedy(project):
     code, _, message = command("inspect", project / "dist/x86_64")
     assert code == 5 and f"Did you mean {project}/dist/native or " in message
+    code, _, message = command("bench", project / "recipe.yaml")
+    assert code == 5 and "recipe.yaml is not a bundle" in message and "dist/TARGET" in message
+    code, _, message = command("verify", project / "dist/native")
+    assert code == 2 and "is a folder, not a recipe" in message
     code, _, message = command("run", project / "dist/native", "classify")
     assert code == 2 and "classify needs --inputs" in message
     assert "..." not in command("--help")[1].partition("Commands:")[2]

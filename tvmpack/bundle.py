@@ -93,8 +93,8 @@ class Bundle:
     @staticmethod
     def open(location: str | os.PathLike[str]) -> Bundle:
         """The bundle at a folder, or the one that a file belongs to."""
-        path = Path(location).absolute()
-        path = path.parent if path.is_file() else path
+        given = Path(location).absolute()
+        path = given.parent if given.is_file() else given
         try:
             manifest = _read_json(path / MANIFEST)
         except OSError as error:
@@ -102,6 +102,9 @@ class Bundle:
             near = sorted(str(found.parent) for found in around.glob(f"*/{MANIFEST}"))
             remedy = f"Did you mean {' or '.join(near)}?" if near else 'Run "tvmpack build" first.'
             message = f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror})"
+            if given != path and given.suffix.lower() in (".yaml", ".yml", ".onnx", ".pt2"):
+                message = f"{given} is not a bundle"
+                remedy = 'Give a folder that "tvmpack build" wrote, by default dist/TARGET.'
             raise BundleError(message, remedy=remedy) from None
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:

@@ -85,6 +85,9 @@ class Document:
         if self.path.suffix.lower() == ".onnx":
             remedy = f'Run "tvmpack init {self.path}" to write a recipe for it.'
             raise InputError(f"{self.path} is a model, not a recipe", remedy=remedy)
+        if self.path.is_dir():
+            remedy = "Give the recipe's YAML file; --only chooses among its targets."
+            raise InputError(f"{self.path} is a folder, not a recipe", remedy=remedy)
         try:
             with self.path.open("rb") as file:
                 content = file.read(limits.RECIPE_BYTES + 1)

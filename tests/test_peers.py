@@ -21,10 +21,21 @@ from support import cli, model, normal
 import tvmpack
 from tvmpack.bench import against, limits, roofline, runtimes, timing
 from tvmpack.bench.sides import Side, SideError, race
+from tvmpack.cli import bench_report
 from tvmpack.errors import BundleError
 
+QUANTISED = """g (float[4, 32] x) => (float[4, 16] y) {
+    q = QuantizeLinear(x, step, zero)  p = MatMulInteger(q, w, zero)  f = Cast<to=1>(p)
+    y = Mul(f, scale) }"""
+# Pairs of these, times bytes near 200, overflow 16 bits.
+BYTES = {
+    "w": np.int8(127 * np.sign(normal(32, 16))),
+    "step": np.float32(1 / 32),
+    "zero": np.uint8(200),
+}
 DENSE = "g (float[n, 32] x) => (float[n, 48] y) {p = MatMul(x, w)\n y = Relu(p)}"
 FUNCTIONS = {
+    "quantised": model(QUANTISED, **BYTES, scale=np.float32(1)),
     "dense": model(DENSE, w=normal(32, 48)),
     "rows": model(
         "g (int64[n] ids) => (float[n, 16] y) {y = Gather(table, ids)}", table=normal(1000, 16)
@@ -147,6 +158,39 @@ def test_another_model_differs(project):
     result = bench(project, "dense", *options, code=1)
     assert 'failures="1"' in (project / "peers.xml").read_text()
     assert "DIFFERS" in result.stdout and "differ by 1e-03" in result.stderr
+
+
+def test_a_quantised_model_is_judged_as_verify_judges_it(project, tmp_path):
+    def judged(*options, code=0):
+        printed = bench(folder, "quantised", "--against", "onnxruntime", *options, code=code).stdout
+        return json.loads(printed)["peers"][0]["agreement"]
+
+    folder = shutil.copytree(project, tmp_path / "project")
+    assert judged("--json", "--model", "quantised.onnx")["verified"] is True
+    # Within the limit for peers, but wrong.
+    onnx.save(model(QUANTISED, **BYTES, scale=np.float32(1.02)), folder / "quantised.onnx")
+    assert judged("--json", "--recipe", "recipe.yaml", code=1)["verified"] is False
+    assert cli("verify", "recipe.yaml", cwd=folder).returncode == 1
+
+
+@pytest.mark.parametrize(("scale", "result"), [(1, "verified"), (2, "DIFFERS")])
+def test_a_peer_that_is_far_off_fails_no_right_bundle(
+    project, tmp_path, monkeypatch, capsys, scale, result
+):
+    """Whether a real peer's sums saturate depends on the CPU, so this one's results are spoilt."""
+
+    def spoiling(sides, *arguments):
+        race(sides, *arguments)
+        sides[1].outputs[0] = -sides[1].outputs[0]
+
+    monkeypatch.setattr(against, "race", spoiling)
+    onnx.save(model(QUANTISED, **BYTES, scale=np.float32(scale)), path := tmp_path / "q.onnx")
+    library, cases = tvmpack.load(project / "dist/native", 1), {"quantised": {"x": normal(4, 32)}}
+    outcome = against.compare(library, cases, ["onnxruntime"], None, [path], 0)
+    bench_report.print_races(outcome)
+    bench_report.note_races(outcome)
+    printed, said = capsys.readouterr()
+    assert printed.split()[-1] == result and ("passes verify's check" in said) == (scale == 1)
 
 
 def test_torch_runs_its_own_file(project):

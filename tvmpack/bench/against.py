@@ -13,22 +13,25 @@ from pathlib import Path
 from typing import Any
 
 from tvmpack import worker
-from tvmpack.bench.runtimes import PEERS, Terms, open_bundle
+from tvmpack.bench.runtimes import PEERS, Terms, matched, open_bundle
 from tvmpack.bench.sides import Side, SideError, race
 from tvmpack.dtypes import is_half
 from tvmpack.errors import InputError, TvmpackError, suggest
-from tvmpack.job import Job, PythonSource, TorchSource
+from tvmpack.job import EntrySpec, Job, OnnxSource, PythonSource, TorchSource
 from tvmpack.loader.library import Library
 from tvmpack.loader.samples import Arrays
 from tvmpack.model_files import onnx_file
 from tvmpack.plan_file import read_plan
 from tvmpack.verify import onnx_halves, onnx_quantised
 from tvmpack.verify.difference import TOLERANCES, relative_error, rms_error
+from tvmpack.verify.entries import passes
+from tvmpack.verify.precision import Rounding, rounding_in
+from tvmpack.verify.trials import Trial
 
 ROUNDS = 5
 # Either side may be as far from the truth as `exact` allows.
 EXACT_TOLERANCE = 2 * TOLERANCES["float32"]
-# In 8 or 16 bits, runtimes round at different places. `verify` is the close check of those.
+# In 8 or 16 bits, runtimes round at different places. This is where `verify` cannot judge.
 ROUNDED_TOLERANCE = 0.1
 
 
@@ -38,6 +41,11 @@ class Agreement:
     measure: str  # "largest" or "rms"
     tolerance: float
     agrees: bool
+    verified: bool | None = None  # what `verify` says of our result, where that decides
+
+    @property
+    def is_near(self) -> bool:
+        return self.difference is not None and self.difference <= self.tolerance
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,8 @@ def compare(
     for entry, inputs in cases.items() if installed else ():
         with ExitStack() as stack:
             work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvmpack-")))
-            files, terms = [*models, *_source(job, entry)], _terms(library, entry, inputs)
+            own = _source(job, entry)
+            files, terms = [*models, *own], _terms(library, entry, inputs)
             sides = []
             for name in installed:
                 try:
@@ -105,7 +114,12 @@ def compare(
                 ours = stack.enter_context(Side("tvmpack", partial(open_bundle, terms, entry)))
                 race([ours.open(), *sides], ROUNDS, seconds / ROUNDS)
                 rounded = _holds_halves(library, entry) or any(map(rounds, files))
-                outcome.races.extend(_judged(entry, terms, ours, side, rounded) for side in sides)
+                verified = _verified(library, entry, terms, ours, files, own)
+                for side in sides:
+                    found = agreement(ours, side, rounded)
+                    if verified is not None and PEERS[side.name].reads_onnx:
+                        found = replace(found, agrees=verified, verified=verified)
+                    outcome.races.append(_timed(entry, terms, ours, side, found))
     if not outcome.races:
         reasons = dict.fromkeys(f"{missing.peer}: {missing.reason}" for missing in outcome.not_run)
         raise InputError("no peer can run the model", detail="\n".join(reasons))
@@ -142,10 +156,41 @@ def _holds_halves(library: Library, entry: str) -> bool:
     return any(is_half(t.dtype) for t in read_plan(library.bundle).entries[entry].tensors)
 
 
-def _judged(entry: str, terms: Terms, ours: Side, theirs: Side, rounded: bool) -> Race:
+def _verified(
+    library: Library,
+    entry: str,
+    terms: Terms,
+    ours: Side,
+    files: Sequence[Path],
+    own: Sequence[Path],
+) -> bool | None:
+    """What `verify` says of our result, if the peers' ONNX model has 8 or 16 bits in it.
+
+    A peer is no judge of those: it rounds elsewhere, and its sums of bytes may saturate.
+    """
+    model = next((file for file in files if not _is_program(file)), None)
+    if model is None or not rounds(model):
+        return None
+    spec = EntrySpec(entry, entry, OnnxSource(model))
+    rounding = Rounding() if terms.precision == "exact" else rounding_in(library.bundle, entry)
+    try:
+        declared = onnx_file.real_inputs(onnx_file.read(model, weights=False))
+        names = matched(terms, [value.name for value in declared])
+        trial = Trial(
+            {name: terms.inputs[as_built] for name, as_built in names.items()}, ours.outputs
+        )
+        if passes(spec, library.signatures[entry].outputs, rounding, trial):
+            return True
+    except InputError:  # no reference can run it
+        return None
+    # Another file may be another conversion of the model, which need only be near.
+    return False if model.resolve() in map(Path.resolve, own) else None
+
+
+def _timed(entry: str, terms: Terms, ours: Side, theirs: Side, found: Agreement) -> Race:
     times = theirs.median * 1e3, ours.median * 1e3
     runtime = theirs.name, theirs.version, theirs.precision, terms.threads
-    return Race(entry, *runtime, *times, times[0] / times[1], agreement(ours, theirs, rounded))
+    return Race(entry, *runtime, *times, times[0] / times[1], found)
 
 
 def _reason(error: TvmpackError) -> str:

@@ -58,7 +58,7 @@ def open_onnxruntime(terms: Terms) -> Opened:
     if terms.device == "cuda":
         provider = provider, {"use_tf32": int(precision == "tf32")}
     declared = onnx_file.real_inputs(onnx_file.read(terms.model, weights=False))
-    names = _matched(terms, [value.name for value in declared])
+    names = matched(terms, [value.name for value in declared])
     feed, known = {theirs: terms.inputs[own] for theirs, own in names.items()}, dict[str, int]()
     for value, own in zip(declared, names.values(), strict=True):
         sizes = zip(onnx_file.declared_shape(value) or (), _built_shape(terms, own), strict=False)
@@ -103,7 +103,7 @@ def open_openvino(terms: Terms) -> Opened:
         settings |= {"INFERENCE_NUM_THREADS": terms.threads, "ENABLE_HYPER_THREADING": True}
         settings |= {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     model = core.read_model(terms.model)
-    names = list(_matched(terms, [port.any_name for port in model.inputs]).values())
+    names = list(matched(terms, [port.any_name for port in model.inputs]).values())
     shapes = (openvino.PartialShape(_built_shape(terms, name)) for name in names)
     model.reshape(dict(enumerate(shapes)))
     compiled = core.compile_model(model, device, settings)
@@ -131,7 +131,7 @@ def open_torch(terms: Terms) -> Opened:
     tf32 = device == "cuda" and terms.precision != "exact"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     program = torch_loading.load(archive, "")
-    names = _matched(terms, list(archive.inputs))
+    names = matched(terms, list(archive.inputs))
     given = torch_reference.arguments(
         program, {name: terms.inputs[own] for name, own in names.items()}
     )
@@ -151,7 +151,7 @@ def open_torch(terms: Terms) -> Opened:
     return Opened(run, metadata.version("torch"), precision)
 
 
-def _matched(terms: Terms, names: Sequence[str]) -> dict[str, str]:
+def matched(terms: Terms, names: Sequence[str]) -> dict[str, str]:
     """For each of a model's inputs, the bundle's: that of the same name, else of the same place."""
     if set(names) <= set(terms.inputs):
         return {name: name for name in names}

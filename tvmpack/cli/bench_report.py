@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tvmpack.cli import output
 
 if TYPE_CHECKING:
-    from tvmpack.bench.against import Outcome, Race
+    from tvmpack.bench.against import Agreement, Outcome, Race
     from tvmpack.bench.limits import Limits
     from tvmpack.bench.timing import KernelTime, Measurement
     from tvmpack.verify.junit import Case
@@ -90,7 +90,7 @@ def print_races(outcome: Outcome) -> None:
             f"{r.tvmpack_ms:.3f}",
             f"{r.speed:.2f}×",
             _difference_text(r.agreement.difference),
-            "agrees" if r.agreement.agrees else "DIFFERS",
+            _result_text(r.agreement),
         )
         for r in outcome.races
     ]
@@ -103,8 +103,11 @@ def note_races(outcome: Outcome) -> None:
     for missing in outcome.not_run:
         where = f" on {missing.entry}" if missing.entry else ""
         output.note(f"{missing.peer} was not run{where}: {missing.reason}")
-    for race in (race for race in outcome.races if not race.agreement.agrees):
-        output.note(f'{_sentence(race)} If the model is the bundle\'s, run "tvmpack verify".')
+    for race in outcome.races:
+        if not race.agreement.agrees:
+            output.note(f'{_sentence(race)} If the model is the bundle\'s, run "tvmpack verify".')
+        elif not race.agreement.is_near:
+            output.note(f"{_sentence(race)} The peer rounds otherwise, or its sums saturate.")
 
 
 def junit_cases(target: str, outcome: Outcome) -> list[Case]:
@@ -128,7 +131,16 @@ def junit_cases(target: str, outcome: Outcome) -> list[Case]:
 def _sentence(race: Race) -> str:
     found = race.agreement
     difference = f"differ by {_difference_text(found.difference)}"
-    return f"{race.entry} and {race.peer} {difference}, where {found.tolerance:g} is allowed."
+    limit = {
+        None: f"where {found.tolerance:g} is allowed",
+        True: "and our result passes verify's check",
+        False: "and our result fails verify's check",
+    }[found.verified]
+    return f"{race.entry} and {race.peer} {difference}, {limit}."
+
+
+def _result_text(found: Agreement) -> str:
+    return "DIFFERS" if not found.agrees else "agrees" if found.is_near else "verified"
 
 
 def _difference_text(difference: float | None) -> str:

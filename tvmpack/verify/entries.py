@@ -36,7 +36,7 @@ from tvmpack.verify.accuracy import Accuracy
 from tvmpack.verify.difference import TOLERANCES, relative_error, rms_error
 from tvmpack.verify.estimate import Estimate
 from tvmpack.verify.exact import accuracy_of
-from tvmpack.verify.precision import rounding_of
+from tvmpack.verify.precision import Rounding, rounding_of
 from tvmpack.verify.references import run_reference, run_with_noise, takes_noise
 from tvmpack.verify.trials import Trial, run_trials, smallest_trials
 
@@ -237,10 +237,27 @@ def compare(
         found = accuracy_of(job, spec, infos, trials, reference, expected, verdict.original)
         verdict.accuracy.extend(found)
     rounding = rounding_of(job, spec.name)
+    return _judge(job.target_name, spec, infos, rounding, trials, reference, expected)
+
+
+def passes(spec: EntrySpec, infos: Sequence[TensorInfo], rounding: Rounding, trial: Trial) -> bool:
+    """Whether `verify` would accept that one call."""
+    return all(c.passed for c in _judge("", spec, infos, rounding, *_expected(spec, [trial])))
+
+
+def _judge(
+    target: str,
+    spec: EntrySpec,
+    infos: Sequence[TensorInfo],
+    rounding: Rounding,
+    trials: Sequence[Trial],
+    reference: str,
+    expected: Sequence[Sequence[Any]],
+) -> Iterator[Comparison]:
     measurable = rounding.is_measured and takes_noise(spec)
     allowed = [rounding.limit(info.dtype, measurable) for info in infos]
     rows = [
-        list(_plainly(job, spec.name, infos, allowed, trial, reference, theirs))
+        list(_plainly(target, spec.name, infos, allowed, trial, reference, theirs))
         for trial, theirs in zip(trials, expected, strict=True)
     ]
     doubtful = [i for i, row in enumerate(rows) if any(c.error and not c.passed for c in row)]
@@ -267,7 +284,7 @@ def _expected(
 
 
 def _plainly(
-    job: Job,
+    target: str,
     entry: str,
     infos: Sequence[TensorInfo],
     allowed: Sequence[float],
@@ -286,7 +303,7 @@ def _plainly(
         distance = math.inf if wanted is None else relative_error(ours, wanted)
         shown = distance if math.isfinite(distance) else None
         yield Comparison(
-            job.target_name, entry, info.name, shapes, reference, shown, limit, distance <= limit
+            target, entry, info.name, shapes, reference, shown, limit, distance <= limit
         )
 
 

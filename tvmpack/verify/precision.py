@@ -36,11 +36,16 @@ def rounding_of(job: Job, entry: str) -> Rounding:
     """What the bundle does, as far as today's recipe allows it."""
     if not any(spec.name == entry and spec.precision != "exact" for spec in job.entries):
         return Rounding()
-    described = Bundle.open(job.out).manifest["entries"].get(entry, {})
+    return rounding_in(Bundle.open(job.out), entry)
+
+
+def rounding_in(bundle: Bundle, entry: str) -> Rounding:
+    """For an entry whose `precision` is not exact."""
+    described = bundle.manifest["entries"].get(entry, {})
     try:
         if "precision" not in described:  # an older bundle, which does not say where
             everywhere = frozenset(range(len(described.get("calls", ()))))
-            return Rounding("tf32", everywhere) if job.gpu else Rounding()
+            return Rounding("tf32", everywhere) if bundle.is_for_gpu else Rounding()
         found = described["precision"]
         if not found or not found["operands"]:
             return Rounding()
@@ -48,5 +53,5 @@ def rounding_of(job: Job, entry: str) -> Rounding:
             {name: name for name in UNITS}[found["operands"]], frozenset(found["calls"])
         )
     except (LookupError, TypeError):
-        message = f'the manifest of {job.out} has a damaged "precision"'
+        message = f'the manifest of {bundle.path} has a damaged "precision"'
         raise BundleError(message, remedy=COPY_AGAIN) from None

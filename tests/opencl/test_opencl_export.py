@@ -1,5 +1,7 @@
 """Exported OpenCL trees, on the machine's best device."""
 
+import shutil
+
 import exported
 import flow_cases
 import numpy as np
@@ -87,3 +89,13 @@ def test_an_edit_that_the_driver_refuses_shows_its_log(tree):
         for path, text in originals.items():
             path.write_text(text)
         tree.make()
+
+
+def test_cmake_notices_an_edit_in_a_folder_of_an_odd_name(tree, tmp_path):
+    copy = exported.Tree(shutil.copytree(tree.path, tmp_path / "c d,$x#%é[1]"), tree.environment)
+    program, inputs = [copy.cmake()], [np.float32([4, 5, 6]), [2, 0]]
+    assert copy.run("gather", inputs, program=program)[0].tolist() == [6, 4]
+    for path in copy.path.glob("kernels/*Gather*.cl"):
+        path.write_text(f"{path.read_text()}\nnot_a_type x;\n")
+    copy.cmake()
+    assert "not_a_type" in copy.command(*copy.words("gather", inputs, program=program)).stderr

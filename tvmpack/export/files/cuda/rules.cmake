@@ -10,7 +10,8 @@ foreach(n IN LISTS CUDA_ARCHS)
 endforeach()
 list(GET CUDA_ARCHS -1 n)
 list(APPEND code -gencode=arch=compute_${n},code=compute_${n})
-file(GLOB headers "${PROJECT_SOURCE_DIR}/kernels/*.cuh")
+string(REGEX REPLACE "[[*?]" "[\\0]" here "${PROJECT_SOURCE_DIR}") # as a pattern for itself
+file(GLOB headers "${here}/kernels/*.cuh")
 
 function(run_nvcc source output)
     get_filename_component(folder "${output}" DIRECTORY)

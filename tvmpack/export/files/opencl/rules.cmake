@@ -1,7 +1,9 @@
 find_package(OpenCL REQUIRED)
 target_link_libraries(model PUBLIC OpenCL::OpenCL)
 # The program holds the kernels' text.
-file(GLOB texts "${PROJECT_SOURCE_DIR}/kernels/*.cl" "${PROJECT_SOURCE_DIR}/kernels/prelude.h")
+string(REGEX REPLACE "[[*?]" "[\\0]" here "${PROJECT_SOURCE_DIR}") # as a pattern for itself
+file(GLOB texts "${here}/kernels/*.cl" "${here}/kernels/prelude.h")
 set_property(SOURCE kernels/table.c PROPERTY OBJECT_DEPENDS ${texts})
-set_property(SOURCE kernels/table.c PROPERTY COMPILE_DEFINITIONS
-    "TP_EMBED_FOLDER=\"${PROJECT_SOURCE_DIR}/\"")
+# As an option, since CMake drops a definition that has a "#".
+set_property(SOURCE kernels/table.c PROPERTY COMPILE_OPTIONS
+    "-DTP_EMBED_FOLDER=\"${PROJECT_SOURCE_DIR}/\"")

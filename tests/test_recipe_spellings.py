@@ -68,7 +68,10 @@ SPELLINGS = {
         "1*3*224*224", "[1x3x224x224]", "[1 3 224 224]", '"(1, 3, 224, 224)"', "(1,3,224,224,)",
         '["1", "3", 224.0, 0224]',
     ],
-    "[null, N, C]": ["[?, N, C]", "[ ? , N, C]", "[-1, N, C]", "?xNxC", "-1 x N x C", "[~, N, C]"],
+    "[null, N, C]": [
+        "[?, N, C]", "[ ? , N, C]", "[-1, N, C]", "?xNxC", "-1 x N x C", "[~, N, C]",
+        '"(null, N, C)"', "(~, N, C)", "[none, N, C]",
+    ],
     "N: 10": ['N: "10"', "N: 010", "N: 10..10", "<<: {N: 10}"],
     "C: -1": ["C: ?", "C: ?  # open", 'C: "?"', "C: ~"],
     "n: 10": ["n: 010", 'n: !!int "10"'],
@@ -124,6 +127,11 @@ def test_encodings_and_line_ends(load, encoding, end):
         ("dist/café", r"C:\dist", "drive"),
         ("dist/café", r'"build\new"', "starts an escape"),
         ("dist/café", "$HOME/dist", "${HOME}"),
+        ("dist/café", "dist-$VERSION", "${VERSION}"),
+        ("dist/café", "dist/{target}", "Only ${VARIABLE}"),
+        ("dist/café", "s3://bucket/dist", "on this machine"),
+        ("dist/café", r"\\server\dist", "on this machine"),
+        ("dist/café", "~no_such_user/dist", "home of no user"),
         ("name: demo", "tuning: $HOME/records.txt", "${HOME}"),
         ("out: dist/café", "---\nout: dist", "one document"),
         (FLAGS, "[-Wl,-O1]", '"-Wl,-O1" in quotes'),
@@ -178,6 +186,19 @@ def test_arguments_take_the_types_that_the_callable_declares(load):
     with pytest.raises(InputError, match="takes for true") as caught:
         bool(read["g"])
     assert "recipe.yaml:14 " in caught.value.where
+
+
+def test_none_is_pythons_and_no_text_passes_for_true(load):
+    def make(a, b: str, c="relu", d=True, **others):
+        pass
+
+    given = "a: None, b: None, c: None, d: n, e: none, f: [off, {g: None}, '0']"
+    entry = load("n: 10, scale: 1000.0, text: '8'", given)[0].entries[1]
+    read = arguments.for_call(entry, entry.source, make)
+    assert [read[name] for name in "abcde"] == [None, "None", None, False, "none"]
+    for text in (read["f"][0], read["f"][1]["g"], read["f"][2]):
+        with pytest.raises(InputError, match="takes for true"):
+            bool(text)
 
 
 KERNEL = """from tvm import te

@@ -200,7 +200,13 @@ def path_mistake(text: str) -> str:
         return "Between double quotes, \\ starts an escape. Write it with /, or in single quotes."
     if re.match(r"[A-Za-z]:[\\/]", text):
         return "It names a drive of Windows. Write the path on this machine."
-    if variable := re.search(r"(?:^|[\\/])(?:\$\(?([A-Za-z_]\w*)|%(\w+)%)", text):
+    if re.match(r"\\|\w{2,}://", text):
+        return "It must be a path on this machine, written with /."
+    if re.match(r"~\w", text) and os.path.expanduser(text) == text:
+        return "It names the home of no user here. Write ~/ for your own."
+    if re.search(r"\{\{? *\w+ *\}", text):
+        return "Only ${VARIABLE} is filled in there."
+    if variable := re.search(r"(?:^|[\\/._-])(?:\$\(?([A-Za-z_]\w*)|%(\w+)%)", text):
         return f"Write the variable as ${{{variable[1] or variable[2]}}}."
     if re.fullmatch("[\u2018\u201c].*[\u2019\u201d]", text):
         return "Its quotes are typographic ones. Remove them."

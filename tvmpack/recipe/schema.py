@@ -32,7 +32,7 @@ def _whole(value: Any) -> int | None:
 
 def _axis(value: Any) -> int | str | None:
     size = _whole(value)
-    if size == -1 or value in (None, "?", "None"):
+    if size == -1 or str(value).lower() in ("?", "none", "null", "~"):
         return None
     if size is not None and 0 <= size <= MAX_DIM:
         return size

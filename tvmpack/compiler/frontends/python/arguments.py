@@ -11,7 +11,10 @@ from typing import Any
 from tvmpack.errors import InputError, suggest
 from tvmpack.job import EntrySpec, PythonSource
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTHS = {
+    "true": True, "yes": True, "on": True, "1": True,
+    "false": False, "no": False, "off": False, "0": False,
+}  # fmt: skip
 
 
 class _SeemsFalse(str):
@@ -33,8 +36,9 @@ def for_call(spec: EntrySpec, source: PythonSource, function: Any) -> dict[str, 
             remedy = suggest(name, parameters, "arguments")
             message = f'{source.callable} has no argument "{name}"'
             raise InputError(message, where=where, remedy=remedy)
-        kind = _declared_type(parameters, name)
-        arguments[name] = _read(value, kind, name, where) if isinstance(value, str) else value
+        if isinstance(value, str) and value == "None" and _may_be_none(parameters.get(name)):
+            value = None
+        arguments[name] = _read(value, _declared_type(parameters, name), name, where)
     return arguments
 
 
@@ -44,6 +48,14 @@ def remedy_for_text(source: PythonSource) -> str:
         if isinstance(value, str) and re.fullmatch(r"[-+]?[0-9][\w.]*", value):
             return f'Its argument {name} is the text "{value}". Write a number without quotes.'
     return ""
+
+
+def _may_be_none(parameter: inspect.Parameter | None) -> bool:
+    """YAML takes Python's spelling for text, which only such a parameter can mean."""
+    if parameter is None:
+        return True
+    has_that_default = isinstance(parameter.default, str) and parameter.default == "None"
+    return parameter.annotation not in (str, "str") and not has_that_default
 
 
 def _declared_type(parameters: Mapping[str, inspect.Parameter], name: str) -> str:
@@ -56,21 +68,29 @@ def _declared_type(parameters: Mapping[str, inspect.Parameter], name: str) -> st
     return str(getattr(annotation, "__name__", annotation)).removesuffix(" | None")
 
 
-def _read(text: str, kind: str, name: str, where: str) -> Any:
+def _read(value: Any, kind: str, name: str, where: str) -> Any:
+    if isinstance(value, list):
+        return [_read(item, "", name, where) for item in value]
+    if isinstance(value, dict):
+        return {key: _read(item, "", name, where) for key, item in value.items()}
+    return _read_text(value, kind, name, where) if isinstance(value, str) else value
+
+
+def _read_text(text: str, kind: str, name: str, where: str) -> Any:
     truth = _TRUTHS.get(text.lower())
-    if kind == "bool" and (truth is not None or text in ("0", "1")):
-        return truth or text == "1"
+    if kind == "bool" and (truth is not None or text.lower() in ("y", "n")):
+        return truth or text.lower() == "y"
     with suppress(ValueError):
         if kind == "int":
             return int(text, 0 if re.match("[-+]?0[xob]", text) else 10)
         if kind == "float":
             return float(text)
-    if truth is not False or kind == "str":
+    if (truth is not False and text != "None") or kind == "str":
         return text
     word = _SeemsFalse(text)
     word.mistake = InputError(
         f'the argument {name} is the text "{text}", which Python takes for true',
         where=where,
-        remedy="Write false without quotes, or annotate the parameter as bool or str.",
+        remedy="Write false or null without quotes, or annotate the parameter as bool or str.",
     )
     return word

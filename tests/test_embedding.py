@@ -1,11 +1,14 @@
 """A library inside someone's long-lived Python process: its lock, signals, workers and rebuilds."""
 
 import copy
+import ctypes
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +18,7 @@ import pytest
 from support import build, model
 
 import tvmpack
+from tvmpack.loader import shared_library
 
 X = np.arange(200_000, dtype="float32") - 5
 # It goes on for as long as `go` is true, which another thread can end.
@@ -29,6 +33,8 @@ def functions(operator="Neg"):
     text = f"g (float[n] x) => (float[n] y) {{ t = Mul(x, w)  y = {operator}(t) }}"
     return {
         "f": model(text, w=np.float32(len(operator))),
+        # So that the params differ too.
+        "g": model("g (float[64] x) => (float[64] y) { y = Mul(x, w) }", w=X[:64] * len(operator)),
         "spin": model(SPIN, **scalars),
     }
 
@@ -92,6 +98,42 @@ def test_an_interrupt_is_not_lost_in_a_callback(lib, interrupts):
     np.testing.assert_array_equal(lib["f"](X), -3 * X)
 
 
+@pytest.fixture
+def during_a_call():
+    """Gives a function that has a signal's handler do something as a call of `lib` ends."""
+
+    def run(lib, action):
+        signal.signal(signal.SIGUSR1, lambda *_: action())
+        main = threading.main_thread().ident
+        spin_until(lib, lambda: signal.pthread_kill(main, signal.SIGUSR1))
+
+    before = signal.getsignal(signal.SIGUSR1)
+    yield run
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_signals_handler_may_call_raise_and_close(lib, during_a_call, is_traced):
+    answers = []
+    with lib.tracing(lambda *_: None) if is_traced else nullcontext():
+        during_a_call(lib, lambda: answers.append(lib["f"](X)))
+        with pytest.raises(ZeroDivisionError):
+            during_a_call(lib, lambda: 1 / 0)
+        during_a_call(lib, lib.close)
+    np.testing.assert_array_equal(answers, [-3 * X])
+    with pytest.raises(tvmpack.BundleError, match="has been closed"):
+        lib["f"](X)
+    lib.close()
+    assert not lib._close.alive
+
+
+def test_a_callback_cannot_call_its_library_or_free_it(lib):
+    with lib.tracing(lambda *_: lib["f"](X)), pytest.raises(tvmpack.BundleError, match="callback"):
+        lib["f"](X)
+    with lib.tracing(lambda *_: lib.close()):
+        np.testing.assert_array_equal(lib["f"](X), -3 * X)
+
+
 def test_what_a_callback_raises_comes_out_of_the_call(lib):
     with lib.tracing(lambda *_: 1 / 0):
         with pytest.raises(ZeroDivisionError):
@@ -149,8 +191,9 @@ def test_a_library_says_why_it_cannot_be_sent_to_a_worker(lib):
             copy.deepcopy(value)
 
 
-def test_a_rebuild_does_not_disturb_calls_in_progress(tmp_path):
+def test_a_rebuild_disturbs_no_call_no_further_handle_and_no_load(tmp_path, monkeypatch):
     old = tvmpack.load(build(tmp_path, functions())["native"], 2)
+    earlier = shutil.copytree(old.bundle.path, tmp_path / "earlier")
     is_built, answers = threading.Event(), set()
 
     def keep_calling():
@@ -166,3 +209,19 @@ def test_a_rebuild_does_not_disturb_calls_in_progress(tmp_path):
         caller.join()
     assert answers | {old["f"](X).tobytes()} == {(-3 * X).tobytes()}
     np.testing.assert_array_equal(tvmpack.load(rebuilt)["f"](X), np.maximum(4 * X, 0))
+
+    further = ctypes.c_void_p()
+    old._api.check(old._api.open(None, None, ctypes.byref(further)))
+    with mock.patch.object(old, "_handle", further):
+        np.testing.assert_array_equal(old["f"](X), -3 * X)
+    old._api.close(further)
+
+    def load_and_be_replaced(bundle, load=shared_library.load):
+        library = load(bundle)
+        if earlier.exists():
+            bundle.path.rename(tmp_path / "later")
+            earlier.rename(bundle.path)
+        return library
+
+    monkeypatch.setattr(shared_library, "load", load_and_be_replaced)
+    np.testing.assert_array_equal(tvmpack.load(rebuilt.path)["f"](X), -3 * X)

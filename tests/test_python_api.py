@@ -278,6 +278,13 @@ def test_outputs_may_interleave_but_not_coincide(lib):
             lib["echo"](X, out=[*others, out, out])
 
 
+@pytest.mark.parametrize("strides", [(0, 40), (4, 4)])
+def test_an_output_may_not_overlap_itself(lib, strides):
+    out = np.lib.stride_tricks.as_strided(np.zeros(30, "float32"), (2, 3), strides)
+    with pytest.raises(ArgumentError, match="two elements in one place"):
+        lib["sub"](X, X, out=out)
+
+
 def test_large_outputs_start_a_cache_line(lib):
     result = lib["flip"](normal(300, 300))
     assert result.ctypes.data % 64 == 0 and result.flags.writeable and result.flags.c_contiguous

@@ -55,17 +55,26 @@ def load(
     from tvmpack.loader.cuda import GpuLibrary
     from tvmpack.loader.library import Library
 
-    opened = Bundle.open(bundle)
-    if opened.is_for_opencl:
-        from tvmpack.loader.opencl import OpenclLibrary
+    def library_of(opened: Bundle) -> Library:
+        if opened.is_for_opencl:
+            from tvmpack.loader.opencl import OpenclLibrary
 
-        return OpenclLibrary(opened, threads, device, stream, opencl_cache)
-    if opened.is_for_gpu:
-        return GpuLibrary(opened, threads, device, stream, cuda_graph)
-    if str(device) not in ("None", "cpu"):
-        remedy = 'Leave "device" out, or build for "target: cuda" or "target: opencl".'
-        raise ArgumentError(f"{opened.path} is for a CPU, not for {device}", remedy=remedy)
-    return Library(opened, threads)
+            return OpenclLibrary(opened, threads, device, stream, opencl_cache)
+        if opened.is_for_gpu:
+            return GpuLibrary(opened, threads, device, stream, cuda_graph)
+        if str(device) not in ("None", "cpu"):
+            remedy = 'Leave "device" out, or build for "target: cuda" or "target: opencl".'
+            raise ArgumentError(f"{opened.path} is for a CPU, not for {device}", remedy=remedy)
+        return Library(opened, threads)
+
+    while True:
+        opened = Bundle.open(bundle)
+        try:
+            return library_of(opened)
+        except BundleError:
+            # A build may have replaced the bundle between two of its files.
+            if not opened.is_replaced():
+                raise
 
 
 def build(

@@ -87,6 +87,9 @@ class Builder:
         uses = {name: built.bundle.manifest.get("tuning") for name, built in results.items()}
         for warning in tuning_use.warnings({name: use for name, use in uses.items() if use}):
             self._cache.warn(warning)
+        for job in jobs:
+            if warning := job.files.header_warning():
+                self._cache.warn(warning)
         return results, failures
 
     def build(self, job: Job, report: Report) -> Built:

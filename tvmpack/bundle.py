@@ -70,6 +70,10 @@ class Bundle:
         """What each level of its code needs."""
         return [level["features"] for level in self.manifest.get("needs", {}).get("cpus", [])]
 
+    def is_replaced(self) -> bool:
+        """Whether its folder now holds another build."""
+        return json.dumps(Bundle.open(self.path).manifest) != json.dumps(self.manifest)
+
     def check_entries(self, ranks: Mapping[str, list[int]]) -> None:
         """`ranks` are those of each entry's inputs, as the library states them."""
         for name, stated in ranks.items():
@@ -161,7 +165,7 @@ def _could_be_ours(manifest: Path) -> bool:
 @contextmanager
 def replacing(destination: Path) -> Iterator[Path]:
     """An empty folder, which takes the place of `destination` if the block succeeds."""
-    destination = destination.resolve()
+    destination = Path(os.path.realpath(destination))
     destination.parent.mkdir(parents=True, exist_ok=True)
     with _holder(destination) as holder:
         staged = holder / "bundle"
@@ -171,9 +175,21 @@ def replacing(destination: Path) -> Iterator[Path]:
             check_replaceable(destination)
             if destination.exists():
                 _keep_foreign_files(destination, staged)
-                _exchange(staged, destination)
+                with _staying_in_the_current_folder(destination):
+                    _exchange(staged, destination)
             else:
                 staged.rename(destination)
+
+
+@contextmanager
+def _staying_in_the_current_folder(replaced: Path) -> Iterator[None]:
+    """A process that is inside the old bundle would be left in a folder that is deleted."""
+    current = None
+    with suppress(OSError):
+        current = Path.cwd()
+    yield
+    if current and current.is_relative_to(replaced):
+        os.chdir(current)
 
 
 @contextmanager

@@ -180,6 +180,13 @@ class Offload:
         return found | ({self.plugin_label: self.plugin.where} if self.plugin else {})
 
 
+# Those that a library might well be named after. Every header of glibc includes features.h.
+_SYSTEM_HEADERS = (
+    "complex", "error", "features", "limits", "link", "locale", "math", "memory", "poll", "regex",
+    "sched", "search", "signal", "string", "strings", "threads", "time",
+)  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Files:
     """The names of a bundle's parts."""
@@ -201,6 +208,14 @@ class Files:
         libraries = [self.library, *imports, *self.vendor_libraries]
         for_tools = [self.plan, self.cmake, self.pkg_config, "manifest.json"]
         return [*libraries, self.header, self.params, *graphs, *for_tools]
+
+    def header_warning(self) -> str:
+        if self.header not in (f"{name}.h" for name in _SYSTEM_HEADERS):
+            return ""
+        return (
+            f"with the bundle's folder in -I, its header would hide the C library's "
+            f'<{self.header}>. Change "name", or "header" in "files".'
+        )
 
 
 @dataclass(frozen=True)

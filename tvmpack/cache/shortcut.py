@@ -38,10 +38,10 @@ def replay() -> bool:
             with whole_file.writing(note["depfile"][0]) as depfile:
                 depfile.write(os.fsencode(note["depfile"][1]))
         _write(note)
+        print(note["stderr"], end="", file=sys.stderr)
+        print(note["stdout"], end="", flush=True)
     except (OSError, ValueError, InputError):
         return False
-    sys.stderr.write(note["stderr"])
-    sys.stdout.write(note["stdout"])
     return True
 
 

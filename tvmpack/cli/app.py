@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import errno
 import io
 import os
 import sys
@@ -31,6 +32,11 @@ from tvmpack.errors import InputError, InternalError, TvmpackError
 
 # It is Click's in some releases of Typer, and private in others.
 _UsageError: Any = typer.BadParameter.__base__
+# What the system may say of any file, through no bug of ours.
+_REFUSALS = (
+    errno.EACCES, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ELOOP, errno.EMFILE,
+    errno.ENAMETOOLONG, errno.ENOSPC, errno.EROFS,
+)  # fmt: skip
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -108,7 +114,9 @@ def main() -> None:
     if named := [command for command in app.registered_commands if [command.name] == sys.argv[1:2]]:
         chosen.registered_commands = named
     try:
-        sys.exit(chosen(prog_name="tvmpack", standalone_mode=False))
+        code = chosen(prog_name="tvmpack", standalone_mode=False)
+        sys.stdout.flush()
+        sys.exit(code)
     except BrokenPipeError:
         os._exit(141)
     except TvmpackError as error:
@@ -117,18 +125,41 @@ def main() -> None:
         mistake.show()
         _exit(InputError(mistake.format_message()))
     except Exception as cause:
-        remedy = "Please report it, with the output of --debug."
-        bug = InternalError(f"a bug in tvmpack: {type(cause).__name__}: {cause}", remedy=remedy)
-        bug.__cause__ = cause
-        _fail(bug)
+        explained = _explained(cause)
+        explained.__cause__ = cause
+        _fail(explained)
+
+
+def _explained(cause: Exception) -> TvmpackError:
+    if isinstance(cause, OSError) and (cause.errno in _REFUSALS or _has_lost_its_folder()):
+        what = f"cannot use {cause.filename}" if cause.filename else "cannot read or write"
+        remedy = "Check the paths, their permissions, and the free space."
+        return InputError(f"{what}: {cause.strerror}", remedy=remedy)
+    remedy = "Please report it, with the output of --debug."
+    return InternalError(f"a bug in tvmpack: {type(cause).__name__}: {cause}", remedy=remedy)
+
+
+def _has_lost_its_folder() -> bool:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def _fail(error: TvmpackError) -> NoReturn:
+    if _has_lost_its_folder():
+        error.detail += "\n" * bool(error.detail) + "The current folder was deleted or replaced."
+        error.remedy = 'Enter it again, with cd "$PWD".'
     output.print_error(error)
     _exit(error)
 
 
 def _exit(error: TvmpackError) -> NoReturn:
-    if "--json" in sys.argv:
-        output.print_json({"error": error.to_json()})
+    try:
+        if "--json" in sys.argv:
+            output.print_json({"error": error.to_json()})
+        sys.stdout.flush()
+    except OSError:
+        os._exit(error.exit_code)  # Python would try again as it ends, and change the code
     sys.exit(error.exit_code)

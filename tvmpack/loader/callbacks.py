@@ -6,10 +6,11 @@ import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_void_p
 from typing import Any
 
+from tvmpack.errors import BundleError
 from tvmpack.loader.dlpack import DLTensor
 
 
@@ -17,6 +18,7 @@ class _Layer(ctypes.Structure):
     _fields_ = (("index", c_int32), ("name", c_char_p), ("build", c_char_p), ("tensor", DLTensor))
 
 
+_SIGNALS: list[int] = sorted(signal.valid_signals())
 _PROTOTYPES = {
     "trace": ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_double),
     "watch": ctypes.CFUNCTYPE(c_int32, c_void_p, POINTER(_Layer)),
@@ -28,6 +30,7 @@ class Callbacks(dict[str, Any]):
 
     def __init__(self) -> None:
         self._raised: list[BaseException] = []
+        self.is_in_a_call = False
 
     def wrap(self, kind: str, function: Callable[..., Any]) -> Any:
         raised = self._raised
@@ -43,27 +46,33 @@ class Callbacks(dict[str, Any]):
 
     def around(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call into the library, and then raise what a callback raised."""
-        try:
-            with _holding_interrupts():
+        if self.is_in_a_call:
+            remedy = "Do that after the call, or load the bundle a second time."
+            raise BundleError("a callback cannot use the library that calls it", remedy=remedy)
+        with _holding_signals():
+            self.is_in_a_call = True
+            try:
                 result = function(*arguments)
-            if self._raised:
-                raise self._raised[0]
-            return result
-        finally:
-            self._raised.clear()
+                if self._raised:
+                    raise self._raised[0]
+                return result
+            finally:
+                self.is_in_a_call = False
+                self._raised.clear()
 
 
 @contextmanager
-def _holding_interrupts() -> Iterator[None]:
-    """Python would raise one that came during a kernel as a callback starts, ahead of any `try`."""
-    handler, held = signal.getsignal(signal.SIGINT), list[Any]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+def _holding_signals() -> Iterator[None]:
+    """A handler would run as a callback starts, ahead of any `try`, and its exception be lost."""
+    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    held: dict[int, Any] = {}
     try:
-        yield
+        with ExitStack() as restoring:
+            for number, handler in handlers.items():
+                restoring.callback(signal.signal, number, handler)
+                signal.signal(number, held.setdefault)
+            yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-    for arguments in held[:1]:
-        handler(*arguments)
+        for number, frame in held.items():
+            handlers[number](number, frame)

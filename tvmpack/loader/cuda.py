@@ -68,7 +68,7 @@ class GpuLibrary(Library):
         with self._lock:
             self._short_ways.clear()
             self._closed = True
-        for library in (*self._others.values(),):
+        for library in () if self._is_used_by_this_thread() else (*self._others.values(),):
             library.close()
         super().close()
 

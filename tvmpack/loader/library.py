@@ -44,7 +44,8 @@ class Library(Mapping[str, Function]):
         self._close = weakref.finalize(self, api.close, self._handle)
         self._close.atexit = False  # a daemon thread may still be in a call
         self._open(self._handle)
-        self._lock, self._closed = threading.Lock(), False
+        # A signal's handler may use the library while its thread holds the lock.
+        self._lock, self._closed = threading.RLock(), False
         _libraries.add(self)
         self._by_address: dict[int, Signature] = {}
         while address := api.signature(len(self._by_address)):
@@ -104,9 +105,15 @@ class Library(Mapping[str, Function]):
 
     def close(self) -> None:
         """Free the threads and memory now, once calls in progress have ended."""
+        may_free = not self._is_used_by_this_thread()
         with self._lock:
-            self._close()
             self._closed = True
+            if may_free:
+                self._close()
+
+    def _is_used_by_this_thread(self) -> bool:
+        """As a signal's handler or a callback finds it. The call beneath needs its handle."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def sync(self) -> None:
         """Wait for the work that is enqueued on a GPU, and raise a fault that it found."""
@@ -153,7 +160,9 @@ class Library(Mapping[str, Function]):
             self._use(replace, self._callbacks.wrap(kind, function))
             yield
         finally:
-            self._use(replace, None)
+            with self._lock:
+                if not self._closed:
+                    self._use(replace, None)
 
 
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
@@ -162,7 +171,7 @@ _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
 def _renew_locks() -> None:
     """A lock that was held during a fork would never be released in the child."""
     for library in _libraries:
-        library._lock = threading.Lock()
+        library._lock, library._callbacks.is_in_a_call = threading.RLock(), False
 
 
 if hasattr(os, "register_at_fork"):  # a wheel may run on Windows

@@ -57,21 +57,24 @@ static int tp_new_params(tp_params **params) {
     return 0;
 }
 
-static tp_params *tp_share_params(const tp_file *file) {
+/* With `or_replaced`, also those of a file that another has replaced since, as a rebuild does. */
+static tp_params *tp_share_params(const tp_file *file, bool or_replaced) {
     tp_lock(&tp_shared_lock);
     tp_params *params = tp_shared_params;
     bool same = params && params->file.size == file->size &&
                 !memcmp(params->file.identity, file->identity, sizeof file->identity);
+    if (params && or_replaced)
+        same |= params->file.identity[1] != file->identity[1];
     if (same)
         params->users++;
     tp_unlock(&tp_shared_lock);
     return same ? params : NULL;
 }
 
-static int tp_map_params(const tp_file *file, const char *path, tp_params **out) {
+static int tp_map_params(const tp_file *file, const char *path, bool is_own, tp_params **out) {
     if (file->size == 0)
         return tp_fail(TVMPACK_BAD_PARAMS, "%s is not a params file", path);
-    if ((*out = tp_share_params(file)))
+    if ((*out = tp_share_params(file, is_own)))
         return 0;
     TP_TRY(tp_new_params(out));
     const void *bytes = NULL;
@@ -88,13 +91,13 @@ static int tp_map_params(const tp_file *file, const char *path, tp_params **out)
 }
 
 /* Like the functions below, it may leave `*params` to be released when it fails. */
-static int tp_params_from_path(const char *path, tp_params **params) {
+static int tp_params_from_path(const char *path, bool is_own, tp_params **params) {
     tp_file file = {.size = 0};
     int error = tp_file_open(path, &file);
     if (error)
         return tp_fail(tp_is_shortage(error) ? TVMPACK_NO_RESOURCES : TVMPACK_BAD_PARAMS,
                        "cannot open the params %s: %s", path, tp_explain(error).text);
-    int status = tp_map_params(&file, path, params);
+    int status = tp_map_params(&file, path, is_own, params);
     tp_file_close(&file);
     return status;
 }
@@ -119,12 +122,12 @@ static int tp_params_beside_library(tp_params **params) {
                        tp_library.params_file);
     char path[4096];
     snprintf(path, sizeof path, "%s%s", tp_library_folder, tp_library.params_file);
-    return tp_params_from_path(path, params);
+    return tp_params_from_path(path, true, params);
 }
 #endif
 
 static int tp_params_from_file(const char *path, tp_params **params) {
-    return path ? tp_params_from_path(path, params) : tp_params_beside_library(params);
+    return path ? tp_params_from_path(path, false, params) : tp_params_beside_library(params);
 }
 
 static int tp_params_from_memory(const void *bytes, size_t size, tp_params **params) {

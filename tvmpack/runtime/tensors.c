@@ -5,6 +5,7 @@ typedef struct {
     int64_t bytes;
     uintptr_t low, high; /* the addresses that it touches */
     bool dense;
+    bool repeats; /* it certainly has two elements in one place, as a broadcast has */
     bool made_up; /* as OpenCL's addresses are, which say nothing of the host's */
 } tp_extent;
 
@@ -17,11 +18,13 @@ static tp_extent tp_extent_of(const DLTensor *tensor) {
         int64_t size = tensor->shape[axis];
         int64_t stride = tensor->strides ? tensor->strides[axis] : count;
         extent.dense &= size == 1 || stride == count;
+        extent.repeats |= size > 1 && stride == 0;
         *(stride < 0 ? &below : &above) += tp_mul(size - 1, stride);
         count = tp_mul(count, size);
     }
     extent.bytes = count * item;
     extent.dense |= count == 0;
+    extent.repeats = count && (extent.repeats || above - below + 1 < count);
     extent.low = (uintptr_t)extent.data + (uintptr_t)(below * item);
     extent.high = count ? (uintptr_t)extent.data + (uintptr_t)((above + 1) * item) : extent.low;
     return extent;
@@ -75,6 +78,8 @@ static int tp_locate(const tp_binding *binding, DLTensor *const *tensors, int32_
     *in_place = extent->dense;
     if (extent->bytes && !tensors[position]->data)
         return tp_bad_argument(binding, position, "has no data");
+    if (position >= inputs && extent->repeats)
+        return tp_bad_argument(binding, position, "has strides that put two elements in one place");
     for (int32_t other = 0; position >= inputs && other < position; other++) {
         if (!tp_overlap(extent, &extents[other]))
             continue;

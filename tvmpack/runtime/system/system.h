@@ -88,7 +88,7 @@ TP_OPTIONAL static void tp_prefer_huge_pages(void *pages, size_t size);
 typedef struct {
     tp_file_handle handle;
     uint64_t size;        /* 0 for what is not a plain file */
-    uint64_t identity[4]; /* differs for another file, and after a change */
+    uint64_t identity[4]; /* its volume, its number there, and the time of its last change */
 } tp_file;
 static int tp_file_open(const char *path, tp_file *file);
 static void tp_file_close(tp_file *file);

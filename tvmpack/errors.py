@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 # The remedy for any damage to a bundle.
@@ -92,3 +92,7 @@ def suggest(name: str, valid: Iterable[str], kind: str) -> str:
         return f'Did you mean "{by_folded[nearest[0]]}"?'
     shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
     return f"The {kind} are: {shown}."
+
+
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

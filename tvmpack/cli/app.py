@@ -6,6 +6,7 @@ import copy
 import errno
 import io
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -85,6 +86,7 @@ def _print_make_include(wanted: bool) -> None:
 
 @app.callback()
 def _global_options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
@@ -103,6 +105,9 @@ def _global_options(
     debug: Debug = False,
 ) -> None:
     """Compile models and kernels into fast, self-contained libraries."""
+    if context.invoked_subcommand in ("build", "export", "pack", "tune"):
+        # A cancelled CI job should leave nothing half-written behind.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def main() -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from tvmpack.cli import bench_report, budget_report, output
+from tvmpack.cli import bench_report, output
 from tvmpack.cli.bundle_options import Dims, MaxSize, bundles_job, named_sizes
 from tvmpack.cli.options import (
     BundleFolder,
@@ -24,13 +23,10 @@ from tvmpack.cli.options import (
     Threads,
     runner_words,
 )
-from tvmpack.errors import InputError, TvmpackError
+from tvmpack.errors import InputError
 
 if TYPE_CHECKING:
     from tvmpack.bench.budgets import Budget
-    from tvmpack.bench.timing import Measurement
-    from tvmpack.job import Job
-    from tvmpack.loader.library import Library
 
 _SLOWDOWN, _GROWTH = "10%", "2%"
 
@@ -74,63 +70,32 @@ def bench(
     debug: Debug = False,
 ) -> None:
     """Measure latency and memory, on given or made-up inputs, and hold them to budgets."""
-    from tvmpack.bench import budgets
-    from tvmpack.bench.timing import cases, measure
+    from tvmpack.bench.session import Settings, run
     from tvmpack.loader import samples
-    from tvmpack.loader.opencl import OpenclLibrary
-    from tvmpack.runners import open_library
     from tvmpack.verify import junit
 
     with junit.reporting_errors(junit_file, "bench"):
         if inputs and dim:
             raise InputError("--dim sizes made-up inputs, so it cannot go with --inputs")
-        sizes, budget = named_sizes(dim), _budget(baseline, slowdown, growth, max_ms)
-        peers, raced = _peers(against, model or [], recipe), None
-        given = None if inputs is None else samples.read_arrays(inputs)
-        job = bundles_job(bundle, recipe)
-        with open_library(bundle, threads, runner_words(runner), job) as library:
-            if isinstance(library, OpenclLibrary):
-                output.note(f"running on {library.device_name}")
-            checks = budgets.size_checks(library.bundle, max_size)
-            chosen = cases(library, entry, given, sizes)
-            uncovered = budget.uncovered(list(chosen))
-            results = [
-                measure(library, name, arrays, seconds, profile, budget.latency_limit(name))
-                for name, arrays in chosen.items()
-            ]
-            if profile:
-                results = _with_shares(library, results, runner_words(runner), job)
-            if peers:
-                from tvmpack.bench.against import compare
-
-                raced = compare(library, chosen, peers, job, model or [], seconds)
-        checks += [check for result in results for check in budget.checks(result)]
-        checks += [] if entry else budget.lost_entries(list(library.signatures))
+        settings = Settings(
+            entry=entry,
+            sizes=named_sizes(dim),
+            budget=_budget(baseline, slowdown, growth, max_ms),
+            max_size=max_size,
+            peers=_peers(against, model or [], recipe),
+            models=model or [],
+            given=None if inputs is None else samples.read_arrays(inputs),
+            job=bundles_job(bundle, recipe),
+            runner=runner_words(runner),
+            threads=threads,
+            seconds=seconds,
+            profile=profile,
+        )
+        findings = run(bundle, settings, output.note)
     if junit_file:
-        target = str(library.bundle.manifest["target"].get("name"))
-        found = budget_report.junit_cases(target, checks, results)
-        found += bench_report.junit_cases(target, raced) if raced else []
-        junit.write(junit_file, "bench", found)
-    passed = all(check.passed for check in checks)
-    passed &= not raced or all(race.agreement.agrees for race in raced.races)
-    if as_json:
-        judged = {"passed": passed, "budgets": list(map(asdict, checks))} if checks else {}
-        if raced:
-            against_peers = asdict(raced)
-            judged |= {"passed": passed, "peers": against_peers["races"]}
-            judged["not_run"] = against_peers["not_run"]
-        output.print_json({"entries": list(map(asdict, results)), **judged})
-    else:
-        bench_report.print_results(results, library.emulator)
-        if raced:
-            bench_report.print_races(raced)
-        budget_report.print_checks(checks)
-    for name in uncovered:
-        output.note(f"{name} is not in the baseline, so it was not compared")
-    if raced:
-        bench_report.note_races(raced)
-    budget_report.note_failures(checks)
-    if not passed:
+        junit.write(junit_file, "bench", bench_report.junit_cases(findings))
+    bench_report.print_findings(findings, as_json)
+    if not findings.passed:
         raise typer.Exit(1)
 
 
@@ -165,16 +130,3 @@ def _peers(against: str | None, models: Sequence[Path], recipe: Path | None) -> 
     for model in (model for model in models if not model.is_file()):
         raise InputError(f"--model {model} is not a file")
     return peers
-
-
-def _with_shares(
-    library: Library, results: list[Measurement], runner: Sequence[str], job: Job | None
-) -> list[Measurement]:
-    """The times are worth having without them."""
-    from tvmpack.bench.roofline import with_shares
-
-    try:
-        return with_shares(library, results, runner, job)
-    except TvmpackError as error:
-        output.note(f"There are no shares of the machine's limits: {error.message}.")
-        return results

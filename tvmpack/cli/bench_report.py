@@ -1,20 +1,53 @@
-"""The tables that the bench command prints."""
+"""What `bench` found, for a person, as JSON and as tests."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from tvmpack.cli import output
+from tvmpack.cli import budget_report, output
+from tvmpack.errors import first_few
 
 if TYPE_CHECKING:
     from tvmpack.bench.against import Agreement, Outcome, Race
     from tvmpack.bench.limits import Limits
+    from tvmpack.bench.session import Findings
     from tvmpack.bench.timing import KernelTime, Measurement
     from tvmpack.verify.junit import Case
 
 
-def print_results(results: Sequence[Measurement], emulator: str | None) -> None:
+def print_findings(findings: Findings, as_json: bool) -> None:
+    if as_json:
+        output.print_json(_to_json(findings))
+    else:
+        _print_results(findings.results, findings.emulator)
+        if findings.raced:
+            _print_races(findings.raced)
+        budget_report.print_checks(findings.checks)
+    for name in findings.uncovered:
+        output.note(f"{name} is not in the baseline, so it was not compared")
+    if findings.raced:
+        _note_races(findings.raced)
+    budget_report.note_failures(findings.checks)
+
+
+def junit_cases(findings: Findings) -> list[Case]:
+    cases = budget_report.junit_cases(findings.target, findings.checks, findings.results)
+    return cases + (_race_cases(findings.target, findings.raced) if findings.raced else [])
+
+
+def _to_json(findings: Findings) -> dict[str, Any]:
+    result: dict[str, Any] = {"entries": list(map(asdict, findings.results))}
+    if findings.checks:
+        result |= {"passed": findings.passed, "budgets": list(map(asdict, findings.checks))}
+    if findings.raced:
+        raced = asdict(findings.raced)
+        result |= {"passed": findings.passed, "peers": raced["races"], "not_run": raced["not_run"]}
+    return result
+
+
+def _print_results(results: Sequence[Measurement], emulator: str | None) -> None:
     rows = [
         (
             r.entry,
@@ -54,7 +87,7 @@ def _print_profile(result: Measurement, kernels: Sequence[KernelTime], unit: str
             f"{k.total_ms:.3f}",
             f"{k.total_ms / total:.1%}",
             *(_rates(k) if result.limits else ()),
-            _some(k.nodes),
+            first_few(k.nodes, 3),
         )
         for k in kernels
     ]
@@ -80,7 +113,7 @@ def _limits_text(limits: Limits) -> str:
     return f"Measured limits: {', '.join(parts)}."
 
 
-def print_races(outcome: Outcome) -> None:
+def _print_races(outcome: Outcome) -> None:
     rows = [
         (
             r.entry,
@@ -99,7 +132,7 @@ def print_races(outcome: Outcome) -> None:
     output.print_table(["entry", "peer", "precision", *times, ">difference", "result"], rows)
 
 
-def note_races(outcome: Outcome) -> None:
+def _note_races(outcome: Outcome) -> None:
     for missing in outcome.not_run:
         where = f" on {missing.entry}" if missing.entry else ""
         output.note(f"{missing.peer} was not run{where}: {missing.reason}")
@@ -110,7 +143,7 @@ def note_races(outcome: Outcome) -> None:
             output.note(f"{_sentence(race)} The peer rounds otherwise, or its sums saturate.")
 
 
-def junit_cases(target: str, outcome: Outcome) -> list[Case]:
+def _race_cases(target: str, outcome: Outcome) -> list[Case]:
     from tvmpack.verify.junit import Case
 
     cases = [
@@ -145,7 +178,3 @@ def _result_text(found: Agreement) -> str:
 
 def _difference_text(difference: float | None) -> str:
     return "shape or NaN" if difference is None else f"{difference:.0e}"
-
-
-def _some(nodes: list[str], most: int = 3) -> str:
-    return ", ".join(nodes[:most]) + f" and {len(nodes) - most} more" * (len(nodes) > most)

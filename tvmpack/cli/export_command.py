@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import signal
-import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -35,7 +33,6 @@ def export(
     from tvmpack.export import export_job
     from tvmpack.recipe import load_jobs
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     job, *others = load_jobs(recipe, only or (), settings=settings or ())
     if others:
         names = ", ".join(one.target_name for one in (job, *others))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
-import sys
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -39,8 +37,6 @@ def pack(
     """Make one file to ship: a tar, or a wheel that needs only NumPy."""
     import tvmpack.pack
 
-    # A cancelled CI job should leave no half-written file behind.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     package = tvmpack.pack.pack(bundle, kind is Format.WHEEL, path, name, version, added or ())
     if as_json:
         output.print_json({**asdict(package), "path": str(package.path), "format": kind.value})

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import re
 import signal
-import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -28,11 +25,7 @@ from tvmpack.cli.options import (
     Threads,
     runner_words,
 )
-from tvmpack.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from tvmpack.job import Job
-    from tvmpack.tuning.outcome import Outcome
+from tvmpack.errors import InputError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "": 1}
 _LONGEST_BUDGET = 7 * 24 * 3600
@@ -83,9 +76,10 @@ def tune(
 ) -> None:
     """Search for faster schedules, and record them in the recipe's "tuning" file."""
     from tvmpack.cache.shared import Cache
+    from tvmpack.cli import tune_report
     from tvmpack.loader.samples import read_arrays
     from tvmpack.recipe import load_jobs
-    from tvmpack.tuning import packs, session
+    from tvmpack.tuning import packs, session, targets
 
     _exclusive(runner=runner, cluster=cluster, pack=pack, results=results)
     _exclusive(prune=prune, entry=entry)
@@ -107,32 +101,20 @@ def tune(
         candidates=candidates,
     )
     jobs = load_jobs(recipe, only or (), settings=settings or (), need_sources=not results)
-    jobs = [_with_entries(job, entry or []) for job in _tunable(jobs, recipe)]
+    jobs = targets.choose(jobs, entry or [], recipe, output.note)
     if pack:
-        packs.check_destination(pack)
-        if len(jobs) > 1:
-            remedy = f"Choose one of {', '.join(job.target_name for job in jobs)} with --only."
-            raise InputError("a pack is for one target", remedy=remedy)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        targets.check_pack(jobs, pack)
     cache = Cache(warn=output.note)
     done = [packs.read_results(results, jobs, cache)] if results else []
     try:
         with output.progress() as report:
-            for position, job in enumerate([] if results else jobs):
-                share = (deadline - time.monotonic()) / (len(jobs) - position)
-                own, say = replace(options, budget=max(share, 0)), partial(report, job.target_name)
-                done.append((job, session.tune(job, own, cache, say)))
-                say("done")
+            done = done or targets.tune_all(jobs, options, deadline, cache, report)
     except KeyboardInterrupt:
         output.note("Interrupted. The finished rounds are recorded; run it again to go on.")
         raise typer.Exit(128 + signal.SIGINT) from None
     if prune:
-        _prune(done)
-    if as_json:
-        output.print_json({"targets": {job.target_name: _described(job, own) for job, own in done}})
-    else:
-        for job, outcome in done:
-            _print_outcome(job, outcome)
+        targets.prune(done)
+    tune_report.print_outcomes(done, as_json)
 
 
 def _exclusive(**given: object) -> None:
@@ -160,79 +142,3 @@ def _sizes(texts: Sequence[str]) -> dict[str, list[int]]:
         ((name, size),) = named_sizes([text]).items()
         sizes.setdefault(name, []).append(size)
     return sizes
-
-
-def _tunable(jobs: Sequence[Job], recipe: Path) -> list[Job]:
-    if not (tunable := [job for job in jobs if job.tuning]):
-        remedy = f"Add a line such as: tuning: {jobs[0].name}.tuning"
-        raise InputError(f"{recipe} names no file for tuning records", remedy=remedy)
-    for job in (job for job in jobs if not job.tuning):
-        output.note(f'target "{job.target_name}" is left out, since it has no "tuning"')
-    return tunable
-
-
-def _with_entries(job: Job, names: Sequence[str]) -> Job:
-    known = dict.fromkeys(name for spec in job.entries for name in (spec.function, spec.name))
-    for name in (name for name in names if name not in known):
-        raise InputError(
-            f'the recipe has no entry "{name}"', remedy=suggest(name, known, "entries")
-        )
-    chosen = [spec for spec in job.entries if spec.name in names or spec.function in names]
-    # An offload may then have nothing left to take.
-    offloads = tuple(replace(offload, optional=True) for offload in job.offloads)
-    return replace(job, entries=tuple(chosen), offloads=offloads) if names else job
-
-
-def _prune(done: Sequence[tuple[Job, Outcome]]) -> None:
-    """Only at the end, since targets for one machine may share a file."""
-    from tvmpack import tuning_records
-
-    used: dict[tuple[Path, str], set[str]] = {}
-    for job, outcome in done:
-        assert job.tuning
-        used.setdefault((job.tuning.resolve(), outcome.machine), set()).update(outcome.used)
-    for (path, machine), signatures in used.items():
-        tuning_records.prune(path, machine, signatures)
-
-
-def _described(job: Job, outcome: Outcome) -> dict[str, object]:
-    shown = {name: value for name, value in asdict(outcome).items() if name != "used"}
-    return {"records": str(job.tuning), **shown}
-
-
-def _print_outcome(job: Job, outcome: Outcome) -> None:
-    from tvmpack.tuning.batch import settings_text
-
-    count = f"{outcome.candidates} candidate{'s' * (outcome.candidates != 1)}"
-    if outcome.pack:
-        text = f"Wrote {count} to {outcome.pack}; its README.txt says more."
-        print(output.printable(text))
-        return
-    if outcome.winners:
-        rows = [
-            (w.name, w.kind, f"{w.speedup:.2f}", settings_text(w.choices)) for w in outcome.winners
-        ]
-        output.print_table([f"in {job.target_name}", "kind", ">speed-up", "choices"], rows)
-        print()
-    if outcome.entries:
-        unit = "ms (emulated)" if outcome.emulated else "ms"
-        times = [
-            (
-                e.entry,
-                output.shapes_text(e.inputs),
-                outcome.threads,
-                *(f"{value:.3f}" for value in (e.untuned_ms, e.tuned_ms)),
-            )
-            for e in outcome.entries
-        ]
-        headings = ["entry", "inputs", ">threads", f">untuned {unit}", f">tuned {unit}"]
-        output.print_table(headings, times)
-    assert job.tuning
-    lines = [
-        f"{job.target_name}: measured {count} for {outcome.machine}."
-        + " Nothing is left to try." * outcome.is_exhausted,
-        f"The records are as they were, since {outcome.reverted}."
-        if outcome.reverted
-        else f"The records are in {output.shortened(job.tuning)}.",
-    ]
-    print(output.printable("\n".join(lines)))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -26,12 +25,12 @@ from tvmpack.cli.options import (
     Set,
     runner_words,
 )
-from tvmpack.errors import InputError, NoRunnerError, TvmpackError
+from tvmpack.errors import InputError
 
 if TYPE_CHECKING:
     from tvmpack.job import Job
-    from tvmpack.layers.check import LayerVerdict, Report, Settings
-    from tvmpack.verify.entries import Comparison, Verdict
+    from tvmpack.layers.check import LayerVerdict, Settings
+    from tvmpack.verify.entries import Verdict
 
 
 def verify(
@@ -64,7 +63,7 @@ def verify(
     debug: Debug = False,
 ) -> None:
     """Compare each bundle with an independent reference. Missing bundles are built first."""
-    from tvmpack.cli import layer_report, precision_report
+    from tvmpack.cli import verify_report
     from tvmpack.layers.check import Settings
     from tvmpack.loader import samples
     from tvmpack.recipe import load_jobs
@@ -78,62 +77,19 @@ def verify(
         if original and against:
             raise InputError("--original and --against each name a reference: give one of them")
         verdict: Verdict
-        reports: list[Report] = []
-        if layers := layers or any(x is not None for x in (against, recording, save)):
+        if layers or any(x is not None for x in (against, recording, save)):
             settings = Settings(recipe, given, prefix, save=save, original=original)
-            verdict = found = _verify_layers(settings, load, only or [], against, recording)
-            reports = found.reports
+            verdict = _verify_layers(settings, load, only or [], against, recording)
         else:
             jobs = load(only or ())
             with output.progress() as report:
                 verdict = verify_all(jobs, given, report, prefix, original)
-        if original and verdict.comparisons:
-            _require_measured(verdict, original)
-    differs = not all(comparison.passed for comparison in verdict.comparisons)
-    differs |= any(run.first_wrong for run in reports)
-    errors = _errors(verdict, named=bool(only))
+        verdict.require_original_measured()
+    errors = verdict.failures(named=bool(only))
     if junit_file:
-        cases = [*junit.verdict_cases(verdict, errors), *layer_report.cases(reports)]
-        junit.write(junit_file, "verify", cases)
-    if as_json:
-        result: dict[str, Any] = {
-            "passed": not (differs or errors),
-            "comparisons": list(map(asdict, verdict.comparisons)),
-            "accuracy": list(map(asdict, verdict.accuracy)),
-            "not_checked": list(map(asdict, verdict.not_checked)),
-            "out_of_date": verdict.out_of_date,
-            "wrong_rules": list(map(asdict, verdict.wrong_rules)),
-            "targets": {name: asdict(how) for name, how in verdict.runners.items()},
-            **(layer_report.to_json(reports) if layers else {}),
-        }
-        output.print_json(
-            result | ({"error": errors[0].to_json()} if errors and not differs else {})
-        )
-    elif verdict.comparisons:
-        _print_comparisons(verdict.comparisons)
-        if verdict.accuracy:
-            precision_report.print_accuracy(verdict.accuracy, given is not None)
-    layer_report.print_reports(reports, tables=not as_json)
-    for name, how in verdict.runners.items():
-        if how.runner:
-            output.note(f"{name}: ran through {shlex.join(how.runner)}")
-    for name, device in verdict.devices.items():
-        output.note(f"{name}: ran on {device}")
-    for name, changed in verdict.out_of_date.items():
-        since = f"Changed since it was built: {', '.join(changed)}."
-        output.note(f'warning: the bundle of {name} is out of date. {since} Run "tvmpack build".')
-    for item in verdict.not_checked:
-        output.note(f"{item.target}: not checked: {item.reason}")
-    for error in errors:
-        output.print_error(error)
-    for wrong in verdict.wrong_rules:
-        nodes = ", ".join(wrong.nodes[:8] + ["..."] * (len(wrong.nodes) > 8))
-        problem = f"the call of {wrong.rule} is wrong in {wrong.entry}, where it computes {nodes}"
-        output.note(f"{wrong.target}: {problem}\n  {wrong.where}")
-    if differs:
-        hint = "" if layers else " --layers finds the first wrong layer."
-        remedy = f'If a source changed, run "tvmpack build".{hint}'
-        output.note(f"A bundle differs from its reference. {remedy}")
+        junit.write(junit_file, "verify", verify_report.junit_cases(verdict, errors))
+    verify_report.print_verdict(verdict, errors, as_json, is_given=given is not None)
+    if verdict.differs:
         raise typer.Exit(1)
     if errors:
         raise typer.Exit(errors[0].exit_code)
@@ -162,32 +118,3 @@ def _verify_layers(
         raise InputError(f'there is no target to compare with "{against}"', remedy=remedy)
     with output.progress() as report:
         return check_all(jobs, replace(settings, against=other, recording=recording), report)
-
-
-def _require_measured(verdict: Verdict, original: Path) -> None:
-    if not any(found.reference == original.name for found in verdict.accuracy):
-        remedy = "It must have an entry's input names, and as many outputs."
-        raise InputError(f"{original} is the original of no entry", remedy=remedy)
-
-
-def _errors(verdict: Verdict, named: bool) -> list[TvmpackError]:
-    """Having no means to run a target is no error, unless it was named or nothing else ran."""
-    strict = named or not verdict.comparisons
-    return [e for e in verdict.errors.values() if strict or not isinstance(e, NoRunnerError)]
-
-
-def _print_comparisons(comparisons: list[Comparison]) -> None:
-    rows = [
-        (
-            c.target,
-            c.entry,
-            c.output,
-            output.shapes_text(c.inputs),
-            "differs" if c.error is None else f"{c.error:.1e}",
-            c.reference,
-            "ok" if c.passed else f"FAILED (limit {c.tolerance:g})",
-        )
-        for c in comparisons
-    ]
-    headings = ["target", "entry", "output", "inputs", ">error", "reference", "result"]
-    output.print_table(headings, rows)

@@ -69,6 +69,10 @@ class Report:
 class LayerVerdict(Verdict):
     reports: list[Report] = field(default_factory=list)
 
+    @property
+    def differs(self) -> bool:
+        return super().differs or any(report.first_wrong for report in self.reports)
+
 
 def most_telling(reports: Sequence[Report]) -> Report:
     """Among one entry's: the first that went wrong, or else the largest."""

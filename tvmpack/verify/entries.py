@@ -93,6 +93,21 @@ class Verdict:
     accuracy: list[Accuracy] = field(default_factory=list)
     original: Path | None = None  # a model to measure that against
 
+    @property
+    def differs(self) -> bool:
+        return not all(comparison.passed for comparison in self.comparisons)
+
+    def failures(self, named: bool) -> list[TvmpackError]:
+        """Having no means to run a target is no error, unless it was named or nothing else ran."""
+        strict = named or not self.comparisons
+        return [e for e in self.errors.values() if strict or not isinstance(e, NoRunnerError)]
+
+    def require_original_measured(self) -> None:
+        measured = {found.reference for found in self.accuracy}
+        if self.original and self.comparisons and self.original.name not in measured:
+            remedy = "It must have an entry's input names, and as many outputs."
+            raise InputError(f"{self.original} is the original of no entry", remedy=remedy)
+
 
 def verify_all(
     jobs: Sequence[Job],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +22,7 @@ from tvmpack.cache.own_code import OwnCode
 from tvmpack.cache.shared import Cache
 from tvmpack.errors import InputError, TvmpackError
 from tvmpack.job import Job
+from tvmpack.machine import usable_cores
 from tvmpack.toolchain import bundled
 from tvmpack.toolchain.driver import Driver
 from tvmpack.toolchain.linker import Linker
@@ -57,7 +57,7 @@ class Builder:
 
     def __init__(self, cache: Cache, cores: int | None = None, cluster: Elsewhere | None = None):
         self._cache, self._cluster = cache, cluster
-        self._cores = cores or len(os.sched_getaffinity(0))
+        self._cores = cores or usable_cores()
         self._slots = threading.Semaphore(self._cores)
         self._compiling: set[Path] = set()
 

@@ -60,6 +60,10 @@ class EntrySpec:
     # To find a wrong call: only the rule with this label keeps its operators. "" is no rule's.
     only_rule: str | None = None
 
+    @property
+    def where(self) -> str:
+        return self.places.get("source", "")
+
 
 @dataclass(frozen=True)
 class CpuTarget:

@@ -68,3 +68,7 @@ def cpu() -> str:
 def cache_folder() -> str:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.abspath(os.environ.get("TVMPACK_CACHE") or os.path.join(base, "tvmpack"))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))

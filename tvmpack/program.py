@@ -267,6 +267,11 @@ class Entry:
     chains: tuple[Chain, ...] = ()  # only without a flow
 
     @property
+    def whole_flow(self) -> Flow:
+        """An entry without branches and loops makes its calls in order."""
+        return self.flow or tuple(range(len(self.calls)))
+
+    @property
     def sizes(self) -> tuple[Symbol, ...]:
         """All that its expressions may use."""
         return self.symbols + self.measured

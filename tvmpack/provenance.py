@@ -95,5 +95,4 @@ def _digest(spec: EntrySpec) -> str:
     from tvmpack.model_files import onnx_file
     from tvmpack.model_files.onnx_identity import model_digest
 
-    where = spec.places.get("source", "")
-    return model_digest(onnx_file.read(onnx_file.locate(spec.source, where), where))
+    return model_digest(onnx_file.read_entry(spec))

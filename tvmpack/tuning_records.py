@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tvmpack import whole_file
-from tvmpack.errors import InputError
+from tvmpack.errors import InputError, first_few
 
 VERSION = 1
 MAX_BYTES = 64 << 20
@@ -137,5 +137,4 @@ def _record(data: str, note: str) -> Record | None:
 
 
 def _lines_text(lines: list[int]) -> str:
-    more = f" and {len(lines) - 5} more" * (len(lines) > 5)
-    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
+    return f"line{'s' * (len(lines) > 1)} {first_few(list(map(str, lines)), 5)}"

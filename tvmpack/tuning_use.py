@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_NAMES_SHOWN = 8
+from tvmpack.errors import first_few
 
 
 def warnings(uses: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
@@ -16,7 +16,7 @@ def warnings(uses: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
         texts = list(use["warnings"])
         if others:
             texts.append(
-                f"skipped {sum(others.values())} for another target ({_some(list(others))});"
+                f"skipped {sum(others.values())} for another target ({first_few(list(others))});"
                 f" this one is {', '.join(use['machines'])}"
             )
         yield from (f'tuning records of "{target}": {text}' for text in texts)
@@ -25,9 +25,4 @@ def warnings(uses: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
 def summary(target: str, use: Mapping[str, Any]) -> str:
     tuned, untuned = use["tuned"], use["untuned"]
     text = f"{target}: {tuned} of {tuned + len(untuned)} tunable kernels had a tuning record"
-    return text + f"; none for {_some(untuned)}" * bool(untuned)
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+    return text + f"; none for {first_few(untuned)}" * bool(untuned)

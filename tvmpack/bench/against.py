@@ -219,7 +219,7 @@ def _source(job: Job | None, entry: str) -> list[Path]:
         return []
     if isinstance(spec.source, TorchSource):
         return [spec.source.path]
-    return [onnx_file.locate(spec.source, spec.places.get("source", ""))]
+    return [onnx_file.locate(spec.source, spec.where)]
 
 
 def _is_program(model: Path) -> bool:

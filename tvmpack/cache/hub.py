@@ -19,7 +19,7 @@ def pinned(job: Job) -> Job:
             "[0-9a-f]{40}", source.revision or ""
         ):
             if source not in commits:
-                commit = _commit(source, entry.places.get("source", ""))
+                commit = _commit(source, entry.where)
                 commits[source] = replace(source, revision=commit)
             entries[position] = replace(entry, source=commits[source])
     return replace(job, entries=tuple(entries))
@@ -32,7 +32,7 @@ def downloaded(job: Job) -> Job:
         if isinstance(entry.source, HubSource):
             from tvmpack.model_files.onnx_file import locate
 
-            path = locate(entry.source, entry.places.get("source", ""))
+            path = locate(entry.source, entry.where)
             entries[position] = replace(entry, source=model_source(path))
     return replace(job, entries=tuple(entries))
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-Rows = Iterator[tuple[str, str]]
+from tvmpack.errors import first_few
 
-_NAMES_SHOWN = 8
+Rows = Iterator[tuple[str, str]]
 
 
 def _listed(names: Sequence[str], whole: bool) -> str:
-    more = 0 if whole else max(len(names) - _NAMES_SHOWN, 0)
-    return ", ".join(names[: len(names) - more]) + f" and {more} more" * bool(more)
+    return ", ".join(names) if whole else first_few(names)
 
 
 def rows(placement: dict[str, Any], whole: bool) -> Rows:

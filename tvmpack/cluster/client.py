@@ -22,6 +22,7 @@ from tvmpack.cluster import errands
 from tvmpack.cluster.parcel import Parcel, pack
 from tvmpack.errors import InputError, ToolchainError, TvmpackError
 from tvmpack.job import Job
+from tvmpack.machine import usable_cores
 from tvmpack.reads import ALL_VARIABLES, Reads
 from tvmpack.toolchain.driver import Driver
 
@@ -63,7 +64,7 @@ class Cluster:
         self._address, self._cache = address, cache
         self._client: Any = None
         self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._local_slots = threading.Semaphore(cores or len(os.sched_getaffinity(0)))
+        self._local_slots = threading.Semaphore(cores or usable_cores())
         self._busy: Counter[str] = Counter()
         self._versions: dict[str, str] = {}  # for each worker, how they differ from ours
         self._reads: dict[Hashable, Reads] = {}

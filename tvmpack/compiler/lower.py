@@ -342,7 +342,7 @@ def _symbol_sources(spec: EntrySpec, graph: Graph) -> dict[Symbol, SymbolSource]
     if unknown := sorted(s.name for s in used if isinstance(s, Symbol) and s not in sources):
         raise CompileError(
             f'no input of "{spec.name}" has an axis that gives the dimension "{unknown[0]}"',
-            where=spec.places.get("source", ""),
+            where=spec.where,
             remedy=f"Fix it in the recipe, as in dims: {{{unknown[0]}: 16}}.",
         )
     return sources

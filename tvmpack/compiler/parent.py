@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tvmpack.machine import usable_cores
 from tvmpack.reads import watch
 
 _Item = TypeVar("_Item")
@@ -38,7 +38,7 @@ def fingerprint() -> str:
 
 def cores() -> int:
     """How many this job may keep busy."""
-    return ask("cores", None) or len(os.sched_getaffinity(0))
+    return ask("cores", None) or usable_cores()
 
 
 def on_threads(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

@@ -176,7 +176,7 @@ def _graphs(job: Job, report: Report) -> Iterator[tuple[EntrySpec, Graph, Placem
         if job.gpu and foreign:
             raise CompileError(
                 f'"{spec.name}" has TIR that cannot be scheduled for a GPU: {", ".join(foreign)}',
-                where=spec.places.get("source", ""),
+                where=spec.where,
                 remedy="Write it with plain loops, loads and stores, and bind no threads.",
             )
         yield spec, graph, placement

@@ -75,3 +75,7 @@ def size(d: Dim, symbols: Sequence[Symbol]) -> str:
         text += ((" + ", " - ") if text else ("", "-"))[coefficient < 0]
         text += functools.reduce("tp_mul({}, {})".format, factors)
     return text or "0"
+
+
+def sizes(values: Iterable[Dim], symbols: Sequence[Symbol]) -> str:
+    return array("int64_t", (size(d, symbols) for d in values))

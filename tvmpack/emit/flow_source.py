@@ -92,5 +92,4 @@ def statements(
 
     if entry.reads_back:
         yield "    int64_t value;"
-    flow = entry.flow or tuple(range(len(entry.calls)))
-    yield from ("    " + line for line in block(flow, is_outermost=True))
+    yield from ("    " + line for line in block(entry.whole_flow, is_outermost=True))

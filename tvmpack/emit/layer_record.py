@@ -48,7 +48,7 @@ def show_function(name: str, entry: Entry) -> Iterator[str]:
     """It gives `tp_show` each layer's shape. It is apart, so that it costs a plain run nothing."""
 
     def sizes(values: tuple[Dim, ...]) -> str:
-        return c_text.array("int64_t", (c_text.size(d, entry.sizes) for d in values))
+        return c_text.sizes(values, entry.sizes)
 
     if not entry.layers:
         return

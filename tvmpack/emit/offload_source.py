@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tvmpack import dims, placeholders
-from tvmpack.dims import Dim, Symbol
+from tvmpack.dims import Symbol
 from tvmpack.dtypes import itemsize
 from tvmpack.emit import RUNTIME_FOLDER, c_text, header
 from tvmpack.job import Offload, Snippet
@@ -106,14 +106,12 @@ def declarations(program: Program) -> Iterator[str]:
 
 
 def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
-    def sizes(values: Iterable[Dim]) -> str:
-        return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
-
     kernel, indent = program.kernels[call.kernel], ",\n        "
     assert kernel.region
     counts = f"{program.offloads.index(kernel.region.offload)}, {len(pointers)}"
     function = region_symbol(program.name, kernel.name)
-    fields = [f"{counts}, {function}", c_text.array("void *const", pointers), sizes(call.sizes)]
+    tensors, sizes = c_text.array("void *const", pointers), c_text.sizes(call.sizes, symbols)
+    fields = [f"{counts}, {function}", tensors, sizes]
     region = f"run, (tp_region){{{indent.join(fields)}}}"
     if program.device and not kernel.region.on_device:
         copied = [
@@ -121,7 +119,8 @@ def launch(program: Program, call: Call, pointers: Sequence[str], symbols: Seque
             for t in call.tensors
         ]
         inputs, memory = len(pointers) - kernel.outputs, c_text.size(call.host_workspace, symbols)
-        return f"tp_launch_on_host({region}{indent}{inputs}, {sizes(copied)}, {memory})"
+        lengths = c_text.sizes(copied, symbols)
+        return f"tp_launch_on_host({region}{indent}{inputs}, {lengths}, {memory})"
     memory = pointers[-1] if kernel.region.has_memory else "NULL"
     return f"tp_launch_{'on_device' if program.device else 'region'}({region}{indent}{memory})"
 

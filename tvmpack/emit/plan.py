@@ -71,7 +71,7 @@ class _Walk:
     def plan(self) -> dict[str, Any]:
         entry = self._entry
         holders: Holders = {(t.home, t.index): [self._new(t)] for t in entry.inputs}
-        holders = self._follow(entry.flow or tuple(range(len(entry.calls))), holders, [])
+        holders = self._follow(entry.whole_flow, holders, [])
         return {
             "tensors": self._tensors,
             "calls": [self._calls[position] for position in range(len(entry.calls))],

@@ -240,9 +240,6 @@ class _Writer:
         return f"run->io[{tensor.index + (tensor.home == 'output') * len(entry.inputs)}]"
 
     def _launch(self, call: Call, pointers: Sequence[str], symbols: Sequence[Symbol]) -> str:
-        def sizes(values: Sequence[Dim]) -> str:
-            return c_text.array("int64_t", (c_text.size(d, symbols) for d in values))
-
         kernel = self.program.kernels[call.kernel]
         node, self._node = self._node, self._node + 1
         if kernel.region:
@@ -252,13 +249,13 @@ class _Writer:
         start = f"run, {c_text.string(self.program.label(call))},\n        "
         start += f"tp_kernel{call.kernel}[run->level]"
         if not kernel.foreign:
-            work = c_text.size(call.work, symbols)
+            sizes, work = c_text.sizes(call.sizes, symbols), c_text.size(call.work, symbols)
             tensors = c_text.array("void *const", pointers)
-            return f"tp_launch({start},\n        {tensors},\n        {sizes(call.sizes)}, {work})"
+            return f"tp_launch({start},\n        {tensors},\n        {sizes}, {work})"
         # The kernel's own types, since a bool weight is stored as uint8.
         descriptions = [
             f"\n        {{{pointer}, {{kDLCPU, 0}}, {len(t.shape)}, {c_text.dl_type(dtype)}, "
-            f"{sizes(t.shape)}, NULL, 0}}"
+            f"{c_text.sizes(t.shape, symbols)}, NULL, 0}}"
             for pointer, t, dtype in zip(pointers, call.tensors, kernel.dtypes, strict=True)
         ]
         tensors = c_text.array("DLTensor", descriptions)

@@ -8,11 +8,7 @@ from tvmpack import bounds, dims
 from tvmpack.dims import Measured
 from tvmpack.emit import c_text
 from tvmpack.export.names import Sizes, indented
-from tvmpack.program import Assign, Branch, Entry, Flow, Measure, Repeat, Requirement, Swap, Tensor
-
-
-def whole_flow(entry: Entry) -> Flow:
-    return entry.flow or tuple(range(len(entry.calls)))
+from tvmpack.program import Assign, Branch, Flow, Measure, Repeat, Requirement, Swap, Tensor
 
 
 def statements(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tvmpack import dims
-from tvmpack.export.flow import whole_flow
 from tvmpack.export.names import described, indented
 from tvmpack.program import (
     Assign,
@@ -69,4 +68,4 @@ def graph_lines(program: Program, entry: Entry, weight_offsets: Sequence[int]) -
                         *indented(block(body)),
                     ]
 
-    yield from block(whole_flow(entry))
+    yield from block(entry.whole_flow)

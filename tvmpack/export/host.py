@@ -95,7 +95,7 @@ def _run_function(entry: Entry, calls: CallWriter) -> Iterator[str]:
     yield from indented(_buffers(entry, size))
     call = functools.partial(calls.lines, entry, size)
     memory = functools.partial(calls.memory, entry, size)
-    yield from indented(flow.statements(flow.whole_flow(entry), size, call, memory))
+    yield from indented(flow.statements(entry.whole_flow, size, call, memory))
     for i, symbol in enumerate(entry.measured if entry.finds_shapes else (), len(entry.symbols)):
         yield f"    sizes[{i}] = {size.variables[symbol]};"
     yield "    return 0;\n}\n"

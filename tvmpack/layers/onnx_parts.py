@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tvmpack.job import EntrySpec, HubSource, OnnxSource
+from tvmpack.job import EntrySpec
 from tvmpack.layers.parts import Array, Tensors
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
@@ -26,9 +26,7 @@ _IR_WITH_CONSTANTS = 4
 
 class OnnxModel:
     def __init__(self, spec: EntrySpec) -> None:
-        assert isinstance(spec.source, OnnxSource | HubSource)
-        where = spec.places.get("source", "")
-        model = onnx_file.read(onnx_file.locate(spec.source, where), where)
+        model = onnx_file.read_entry(spec)
         self.spec, self.digest = spec, model_digest(model)
         self.proto = inline_functions(model)
         self.inputs = [value.name for value in onnx_file.real_inputs(self.proto)]

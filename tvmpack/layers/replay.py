@@ -63,7 +63,7 @@ def perform(model: Model, spec: EntrySpec, record: Record, action: str, argument
     """In whichever process has the model."""
     if model.digest != record.model:
         message = f'the model of "{spec.name}" has changed since its bundle was built'
-        raise BundleError(message, where=spec.places.get("source", ""), remedy=BUILD_AGAIN)
+        raise BundleError(message, where=spec.where, remedy=BUILD_AGAIN)
     return (
         _replay(model, record, *arguments)
         if action == "replay"

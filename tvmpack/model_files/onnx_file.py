@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tvmpack import limits
 from tvmpack.errors import InputError
-from tvmpack.job import HubSource, OnnxSource
+from tvmpack.job import EntrySpec, HubSource, OnnxSource
 from tvmpack.model_files import onnx_outline
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -25,6 +25,11 @@ _LOOKALIKES = [
     (8, b'{"', "a safetensors checkpoint, which holds no graph. Export the model to ONNX"),
     (0, b"<", "a web page or XML. Download the raw file"),
 ]
+
+
+def read_entry(spec: EntrySpec) -> onnx.ModelProto:
+    assert isinstance(spec.source, OnnxSource | HubSource)
+    return read(locate(spec.source, spec.where), spec.where)
 
 
 def locate(source: OnnxSource | HubSource, where: str = "") -> Path:

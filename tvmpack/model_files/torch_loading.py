@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tvmpack.errors import CompileError, InputError, ToolchainError
+from tvmpack.errors import CompileError, InputError, ToolchainError, first_few
 from tvmpack.model_files.torch_file import PROGRAM, TENSOR_LISTS, Archive
 
 _COPIED = ("data/weights/weight_", "data/constants/tensor_", ".data/", "archive_", "byteorder")
@@ -59,10 +59,7 @@ def load(archive: Archive, where: str) -> Any:
 
 def refusal(archive: Archive, where: str, nodes: dict[str, list[str]]) -> CompileError:
     """`nodes` has the names of those that use each unsupported operator."""
-    lines = [
-        f"{what}: {', '.join(names[:8])}" + f" and {len(names) - 8} more" * (len(names) > 8)
-        for what, names in nodes.items()
-    ]
+    lines = [f"{what}: {first_few(names)}" for what, names in nodes.items()]
     return CompileError(
         f"{archive.path.name} uses what tvmpack does not support",
         where=where,

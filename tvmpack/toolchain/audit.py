@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tvmpack.emit import RUNTIME_FOLDER
 from tvmpack.emit.needs import Needs
+from tvmpack.errors import first_few
 from tvmpack.toolchain import binaries
 from tvmpack.toolchain.binaries import Binary
 from tvmpack.toolchain.driver import Driver
@@ -104,8 +105,7 @@ def path_faults(driver: Driver, path: Path) -> Iterator[Fault]:
 
 
 def listed(names: Collection[str]) -> str:
-    shown = sorted(names)[:5]
-    return ", ".join(shown) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return first_few(sorted(names), 5)
 
 
 def _machine_faults(triple: Triple, binary: Binary) -> Iterator[Fault]:

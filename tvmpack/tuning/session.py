@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -17,6 +16,7 @@ from tvmpack.cache.shared import Cache
 from tvmpack.errors import InputError
 from tvmpack.job import Job
 from tvmpack.loader.samples import Arrays
+from tvmpack.machine import usable_cores
 from tvmpack.triple import Triple
 from tvmpack.tuning import judging, meters, packs, results
 from tvmpack.tuning.batch import CURRENT, UNTUNED, Batch, Trial
@@ -57,7 +57,7 @@ class _Session:
         self, job: Job, options: Options, cache: Cache, work: Path, report: Callable[[str], None]
     ) -> None:
         self._job, self._options, self._cache, self._report = job, options, cache, report
-        self._cores = options.cores or len(os.sched_getaffinity(0))
+        self._cores = options.cores or usable_cores()
         self._pace = Pace(options.budget, _KERNEL_SECONDS / self._cores)
         self._folder, self._measurer = work / "batch", meters.Measurer(job, work)
         self._meter = None if options.pack else self._choose_meter()

@@ -30,7 +30,7 @@ def run_reference(
     from tvmpack.model_files import onnx_file
     from tvmpack.verify import onnx_halves, onnx_quantised
 
-    where = spec.places.get("source", "")
+    where = spec.where
     path = onnx_file.locate(spec.source, where)
     outline = onnx_file.read(path, where, weights=False)
     has_halves, is_quantised = onnx_halves.halves_in(outline), onnx_quantised.is_quantised(outline)
@@ -48,7 +48,7 @@ def _onnx_path(spec: EntrySpec) -> Path | None:
         return None
     from tvmpack.model_files import onnx_file
 
-    return onnx_file.locate(spec.source, spec.places.get("source", ""))
+    return onnx_file.locate(spec.source, spec.where)
 
 
 def _outline(spec: EntrySpec) -> Any:
@@ -57,7 +57,7 @@ def _outline(spec: EntrySpec) -> Any:
         return None
     from tvmpack.model_files import onnx_file
 
-    return onnx_file.read(path, spec.places.get("source", ""), weights=False)
+    return onnx_file.read(path, spec.where, weights=False)
 
 
 def is_quantised(spec: EntrySpec) -> bool:
@@ -86,7 +86,7 @@ def run_with_noise(
         return None
     from tvmpack.verify import onnx_operands, onnx_quantised
 
-    model = _quantised_model(path, spec.places.get("source", ""))
+    model = _quantised_model(path, spec.where)
     feeds: list[list[Any]] = [[trial.inputs] * onnx_operands.RUNS for trial in trials]
     if quantised:
         onnx_quantised.add_noise(model)
@@ -103,7 +103,7 @@ def run_unrounded(spec: EntrySpec, trials: Sequence[Trial]) -> Sequence[Results]
     from tvmpack.verify.onnx_unrounded import unround
 
     path = _onnx_path(spec)
-    if path and unround(model := _quantised_model(path, spec.places.get("source", ""))):
+    if path and unround(model := _quantised_model(path, spec.where)):
         with suppress(InputError):
             return run_onnx(spec, model, [trial.inputs for trial in trials])[1]
     return []
@@ -124,7 +124,7 @@ def run_onnx(spec: EntrySpec, model: Any, feeds: Sequence[Any]) -> tuple[str, li
     from tvmpack.model_files import onnx_file
 
     onnxruntime = telemetry.onnxruntime()
-    where, on_disk = spec.places.get("source", ""), isinstance(model, Path)
+    where, on_disk = spec.where, isinstance(model, Path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

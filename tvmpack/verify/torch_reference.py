@@ -21,7 +21,7 @@ from tvmpack.verify.estimate import estimate
 def run_reference(spec: EntrySpec, feeds: Sequence[Mapping[str, NDArray[Any]]]) -> list[Any]:
     """For each of the inputs, its outputs or their estimates."""
     assert isinstance(spec.source, TorchSource)
-    where = spec.places.get("source", "")
+    where = spec.where
     archive = torch_file.read(spec.source.path, where)
     require_packages(archive, where, "torch")
     program = load(archive, where)

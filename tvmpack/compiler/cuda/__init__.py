@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +13,7 @@ from tvmpack.compiler.launches import device_function, schedule_all, with_launch
 from tvmpack.compiler.schedules import gpu
 from tvmpack.compiler.schedules.gpu.machine import gpu_for
 from tvmpack.job import GpuTarget
+from tvmpack.machine import usable_cores
 from tvmpack.program import DeviceCode, DeviceFunction, DeviceImage, Program
 
 # Fixed, so that the library's bytes do not depend on the number of cores.
@@ -92,7 +92,7 @@ def _compile(
     architectures = sorted(target.architectures, reverse=True)
     tasks = [(unit, arch) for arch in architectures for unit in units]
     results = []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         report(f"compiling {len(tasks)} files of kernels with {compiler.name}")
         for result in pool.map(compiled, tasks):
             results.append(result)

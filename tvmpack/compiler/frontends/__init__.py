@@ -20,7 +20,7 @@ def import_entry(spec: EntrySpec) -> Graph:
         if problem := excess(buffer.shape, buffer.dtype):
             raise CompileError(
                 f'"{buffer.name}" in "{spec.name}" is {problem}',
-                where=spec.places.get("source", ""),
+                where=spec.where,
                 remedy="Check the sizes that the model and the recipe give.",
             )
     graph.model.sources = {buffer: step.reads for step in graph.steps for buffer in step.writes}
@@ -52,6 +52,5 @@ def layered_model(spec: EntrySpec) -> Model:
     from tvmpack.layers.onnx_parts import OnnxModel
     from tvmpack.model_files import torch_file
 
-    where = spec.places.get("source", "")
-    translation = translated(torch_file.read(spec.source.path, where), where)
+    translation = translated(torch_file.read(spec.source.path, spec.where), spec.where)
     return OnnxModel(replace(spec, source=OnnxSource(translation.path)))

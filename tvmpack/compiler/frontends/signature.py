@@ -63,7 +63,7 @@ class Dimensions:
         if declared is None:
             raise InputError(
                 f'the model gives no shape for input "{name}"',
-                where=self._spec.places.get("source", ""),
+                where=self._spec.where,
                 remedy=f'Give it in the recipe, as in inputs: {{"{name}": [batch, 16]}}.',
             )
         given = dict(self._spec.inputs).get(name, [None] * len(declared))

@@ -28,8 +28,8 @@ from tvmpack.compiler.ir.graph import Graph, InvalidModel, Unsupported, check_si
 from tvmpack.compiler.ir.room import FoldingRoom
 from tvmpack.compiler.ir.steps import Origin
 from tvmpack.dtypes import is_half
-from tvmpack.errors import CompileError, InputError
-from tvmpack.job import EntrySpec, HubSource, OnnxSource
+from tvmpack.errors import CompileError, InputError, first_few
+from tvmpack.job import EntrySpec
 from tvmpack.model_files import onnx_file
 from tvmpack.model_files.onnx_functions import inline_functions
 from tvmpack.model_files.onnx_identity import model_digest, node_name
@@ -41,9 +41,7 @@ REFUSAL = "uses what tvmpack does not support"
 
 def import_onnx(spec: EntrySpec, dimensions: Dimensions | None = None) -> Graph:
     """`dimensions` gives the inputs' shapes, in place of those that the model declares."""
-    assert isinstance(spec.source, OnnxSource | HubSource)
-    where = spec.places.get("source", "")
-    model = onnx_file.read(onnx_file.locate(spec.source, where), where)
+    model = onnx_file.read_entry(spec)
     with ThreadPoolExecutor(1) as background:
         digest = background.submit(model_digest, model)
         if model.functions:
@@ -55,7 +53,7 @@ def import_onnx(spec: EntrySpec, dimensions: Dimensions | None = None) -> Graph:
 
 
 def _imported(importer: _Importer, dimensions: Dimensions | None) -> Graph:
-    spec, where = importer.spec, importer.spec.places.get("source", "")
+    spec, where = importer.spec, importer.spec.where
     try:
         return importer.run(dimensions)
     except InvalidModel as error:
@@ -85,7 +83,7 @@ class _Importer:
         if self.opset not in OPSETS:
             raise CompileError(
                 f'the model of "{self.spec.name}" uses opset {self.opset}',
-                where=self.spec.places.get("source", ""),
+                where=self.spec.where,
                 remedy=f"Export or convert it to an opset from {OPSETS[0]} to {OPSETS[-1]}.",
             )
         dimensions = self._declare_inputs(dimensions)
@@ -112,7 +110,7 @@ class _Importer:
             lines = [f'{name}: for {at.op} node "{at.name}"' for name, at in unbounded.items()]
             raise CompileError(
                 f'the model of "{self.spec.name}" has sizes that the data decides, with no bound',
-                where=self.spec.places.get("source", ""),
+                where=self.spec.where,
                 detail="\n".join(lines),
                 remedy=f"Bound each in the recipe, as in dims: {{{min(unbounded)}: 0..1000}}.",
             )
@@ -180,7 +178,7 @@ class _Importer:
         if self.converted > limits.NODES:
             raise CompileError(
                 f'the model of "{self.spec.name}" unrolls to more than {limits.NODES:,} nodes',
-                where=self.spec.places.get("source", ""),
+                where=self.spec.where,
                 remedy="Give its loops their trip counts as inputs.",
             )
         for tensor in weights:
@@ -268,13 +266,10 @@ class _Importer:
         self.tensors.update(dict.fromkeys(outputs))
 
     def _refusal(self) -> CompileError:
-        lines = []
-        for what, names in self.refusals.items():
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-            lines.append(f"{what}: {', '.join(names[:8])}{more}")
+        lines = [f"{what}: {first_few(names)}" for what, names in self.refusals.items()]
         return CompileError(
             f'the model of "{self.spec.name}" {REFUSAL}',
-            where=self.spec.places.get("source", ""),
+            where=self.spec.where,
             detail="\n".join(lines),
             remedy="Export it without these, or cut the model before them (onnx.utils).",
         )

@@ -24,7 +24,7 @@ from tvmpack.job import EntrySpec
 
 
 def import_python(spec: EntrySpec) -> Graph:
-    made, where = user_function(spec), spec.places.get("source", "")
+    made, where = user_function(spec), spec.where
     importer = _Importer(spec)
     importer.graph.model.digest = tensor_names.function_digest(made)
     try:

@@ -33,7 +33,7 @@ class RelaxFunction:
 
 
 def user_function(spec: EntrySpec) -> TirFunction | RelaxFunction:
-    source, where = spec.source, spec.places.get("source", "")
+    source, where = spec.source, spec.where
     assert isinstance(source, PythonSource)
     label = f"{source.path.name}:{source.callable}"
     watch.give([value for _, value in source.args])

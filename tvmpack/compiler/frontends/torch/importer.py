@@ -23,7 +23,7 @@ _translations: dict[Path, Translation] = {}
 
 def import_torch(spec: EntrySpec) -> Graph:
     assert isinstance(spec.source, TorchSource)
-    where = spec.places.get("source", "")
+    where = spec.where
     archive = torch_file.read(spec.source.path, where)
     dimensions = ProgramDimensions(spec, archive)
     translation = translated(archive, where)

@@ -20,7 +20,7 @@ class ProgramDimensions(Dimensions):
     """Besides names, a program has ranges, and sizes that follow from others."""
 
     def __init__(self, spec: EntrySpec, archive: Archive) -> None:
-        self._archive, self._where = archive, spec.places.get("source", "")
+        self._archive, self._where = archive, spec.where
         super().__init__(replace(spec, dims=_narrowed(spec, archive)), archive.declared)
         given = dict(spec.inputs)
         self._values: dict[Atom, Dim] = {}

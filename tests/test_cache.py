@@ -433,7 +433,7 @@ def test_roundabout_reads_are_noted(tmp_path, monkeypatch, code, found):
     monkeypatch.setenv("WEIGHTS", "v1/w.bin")
     (tmp_path / "user.py").write_text(
         "import glob, importlib.util, os, sqlite3\nfrom pathlib import Path\n"
-        + "from tvmpack.cache import watch\n"
+        + "from tvmpack.reads import watch\n"
         + "import typer, typer.testing\napp = typer.Typer()\n"
         "app.command()(lambda x=typer.Option('', envvar='THROUGH_A_LIBRARY'): 0)\n"
         * ("typer" in code)

@@ -1,12 +1,14 @@
 """A small project that reads one input of each kind, and the means to see which it has read."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 from support import cli, model
 
 import tvmpack
+from tvmpack.cache.files import Files
 
 RECIPE = """name: demo
 functions:
@@ -106,3 +108,16 @@ def write_tiny(folder, targets="{cpu: {target: llvm}}", weight=3):
     text = f"name: demo\nfunctions: {{scale: {{model: scale.onnx}}}}\ntargets: {targets}\n"
     (folder / "recipe.yaml").write_text(text)
     return folder
+
+
+def pretend_another_release(package, monkeypatch):
+    """One line of its list of files is rewritten, as by a patch release or a local build."""
+    read, look, marker = Path.read_bytes, Files.look, f"\n{package}/__init__.py,sha256=".encode()
+
+    def look_later(files, path):
+        found = look(files, path)
+        is_rewritten = path.endswith("/RECORD") and marker in read(Path(path))
+        return [*found[:-1], found[-1] + 1] if is_rewritten else found
+
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path).replace(marker, marker + b"x"))
+    monkeypatch.setattr(Files, "look", look_later)

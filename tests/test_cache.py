@@ -19,6 +19,7 @@ from cached_project import (
     answers,
     contents,
     explained,
+    pretend_another_release,
     write_model,
     write_project,
     write_tiny,
@@ -154,9 +155,7 @@ def test_what_nothing_reads_is_no_miss(built, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", ["tvm", "numpy", "ziglang", "onnx"])
 def test_another_release_of_a_package_is_a_miss(built, tmp_path, monkeypatch, package):
-    """One line of its list of files differs, as after a patch release or a local build."""
-    real, marker = Path.read_bytes, f"\n{package}/__init__.py,sha256=".encode()
-    monkeypatch.setattr(Path, "read_bytes", lambda p: real(p).replace(marker, marker + b"x"))
+    pretend_another_release(package, monkeypatch)
     assert any(f" {package} changed" in reason for reason in look_up(built, tmp_path))
 
 

@@ -9,7 +9,7 @@ import struct
 import numpy as np
 import onnx
 import pytest
-from cached_project import contents
+from cached_project import contents, pretend_another_release
 from support import assert_close, model, normal, reference, write_recipe
 
 import tvmpack
@@ -116,11 +116,8 @@ def test_another_model_tool_or_variable_is_a_miss(folder, monkeypatch):
         patch.setenv("TVM_LOG_DEBUG", "1")
         assert not is_found(folder)
     for package in ("numpy", "onnx"):
-        real, marker = type(folder).read_bytes, f"\n{package}/__init__.py,sha256=".encode()
         with monkeypatch.context() as patch:
-            patch.setattr(
-                type(folder), "read_bytes", lambda p, r=real, m=marker: r(p).replace(m, m + b"x")
-            )
+            pretend_another_release(package, patch)
             assert not is_found(folder)
     path = folder / "large.onnx"
     path.write_bytes(path.read_bytes().replace(b"Neg", b"Abs"))

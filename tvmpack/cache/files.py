@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from tvmpack import machine, messages
@@ -49,6 +49,18 @@ class Files:
         if is_settled and machine.signature(path) == found:
             self.remember(found, digest)
         return digest
+
+    def derived(self, name: str, sources: Mapping[str, Signature], make: Callable[[], str]) -> str:
+        """What `make` gives from those files. An earlier run's answer serves until one changes."""
+        if not self._store or not all(map(machine.is_settled, sources.values())):
+            return make()
+        item, state = f"notes/{digest_of(f'derived {name!r}')}", digest_of(repr(sources))
+        known, _, text = (self._store.get(item) or b"").decode().partition(" ")
+        if known != state:
+            text = make()
+            with suppress(OSError):
+                self._store.put(item, f"{state} {text}".encode())
+        return text
 
     def names(self, folder: str) -> list[str]:
         self.look(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from tvmpack.cache.files import ABSENT, Files
-from tvmpack.machine import digest_of
+from tvmpack.machine import Signature, digest_of
 from tvmpack.reads import PACKAGE, is_standard, site_folders
 
 # Every build depends on these. Other packages count for the jobs that import them.
@@ -21,7 +22,8 @@ class Packages:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._digests: dict[str, str] = {}
-        self._records: dict[str, dict[str, bytes]] = {}
+        self._records: dict[str, dict[str, Signature]] = {}
+        self._texts: dict[str, bytes] = {}
         # The worker's, which has neither the current folder nor the script's.
         self._search = [*python_path(), *sys.path[1:]]
         for folder in site_folders():
@@ -59,27 +61,40 @@ class Packages:
     def _find(self, name: str) -> str:
         spec = PathFinder.find_spec(name, self._search) if name.isidentifier() else None
         places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-        found = []
+        found: list[str] = []
         for place in places:
-            folder, start = os.path.split(place)
-            marker = b"\n" + os.fsencode(start) + (b"/" if os.path.isdir(place) else b",")
-            own = {file: text for file, text in self._records_in(folder).items() if marker in text}
+            folder, own = os.path.dirname(place), self._owners(place)
             self.evidence.setdefault(name, []).extend(own)
-            found += [_record_digest(file, text) for file, text in own.items()]
+            found += own.values()
             # What lies elsewhere is the user's own code, whose files are noted one by one.
             if not own and (folder in site_folders() or name in _COMPILER):
                 found.append(self._files.tree_digest(place))
         return digest_of(repr(found)) if found else ABSENT
 
-    def _records_in(self, folder: str) -> dict[str, bytes]:
+    def _owners(self, place: str) -> dict[str, str]:
+        """The records that list it, and their digests. Reading them all takes 0.1 s."""
+        folder, start = os.path.split(place)
+        records = self._records_in(folder)
+        marker = b"\n" + os.fsencode(start) + (b"/" if os.path.isdir(place) else b",")
+
+        def search() -> str:
+            texts = {file: self._text(file) for file in records}
+            return json.dumps({f: _record_digest(f, t) for f, t in texts.items() if marker in t})
+
+        sources = {**records, __file__: self._files.look(__file__)}
+        return dict(json.loads(self._files.derived(f"owners {folder} {marker!r}", sources, search)))
+
+    def _records_in(self, folder: str) -> dict[str, Signature]:
         """Each distribution's list of its files, which has their hashes."""
         if folder not in self._records:
-            found = {}
-            for path in sorted(Path(folder).glob("*.dist-info/RECORD")):
-                self._files.look(str(path))
-                found[str(path)] = b"\n" + path.read_bytes()
-            self._records[folder] = found
+            paths = map(str, sorted(Path(folder).glob("*.dist-info/RECORD")))
+            self._records[folder] = {path: self._files.look(path) for path in paths}
         return self._records[folder]
+
+    def _text(self, record: str) -> bytes:
+        if record not in self._texts:
+            self._texts[record] = b"\n" + Path(record).read_bytes()
+        return self._texts[record]
 
 
 def python_path() -> list[str]:

@@ -78,20 +78,27 @@ def best_packing(product: Contraction) -> str | None:
 
 def transformed_weights(filters: NDArray[Any], m: int) -> NDArray[Any]:
     """[3, 3, channels, columns] as [(m + 2)², channels, columns]."""
-    both_axes = np.kron(*[matrices(m).weights] * 2)
-    channels, columns = filters.shape[2:]
-    planes = np.empty((len(both_axes), channels, columns), "float32")
-    terms = [[(c, tap) for tap, c in enumerate(row) if c] for row in both_axes]
+    matrix, (channels, columns) = matrices(m).weights, filters.shape[2:]
+    planes = np.empty((m + 2, m + 2, channels, columns), "float32")
     step = max(_BLOCK // max(columns, 1), 1)
     for start in range(0, channels, step):
-        block = filters[:, :, start : start + step]
         # It is read in its own order first, since a gather from memory would be much slower.
-        taps = block.copy("K").astype("float64", order="C").reshape(9, *block.shape[2:])
-        total, term = np.empty_like(taps[:2])
-        for plane, row in zip(planes, terms, strict=True):
-            # Not a matrix product: BLAS orders its sums differently on different machines.
-            total.fill(0)
-            for c, tap in row:
-                total += np.multiply(taps[tap], c, out=term)
-            plane[start : start + step] = total
-    return planes
+        taps = filters[:, :, start : start + step].copy("K").astype("float64", order="C")
+        row, (total, term) = np.empty_like(taps[0]), np.empty_like(taps[0, :2])
+        for down, planes_of_row in zip(matrix, planes, strict=True):
+            for across in range(3):
+                _combine(down, taps[:, across], row[across], term)
+            for factors, plane in zip(matrix, planes_of_row, strict=True):
+                plane[start : start + step] = _combine(factors, row, total, term)
+    return planes.reshape((m + 2) ** 2, channels, columns)
+
+
+def _combine(
+    factors: NDArray[Any], values: NDArray[Any], total: NDArray[Any], term: NDArray[Any]
+) -> NDArray[Any]:
+    """Not a matrix product: BLAS orders its sums differently on different machines."""
+    first, *rest = ((c, value) for c, value in zip(factors, values, strict=True) if c)
+    np.multiply(*first, out=total)
+    for pair in rest:
+        total += np.multiply(*pair, out=term)
+    return total

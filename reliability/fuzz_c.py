@@ -17,6 +17,8 @@ from exported import Tree
 
 from tvmpack.emit import RUNTIME_FOLDER
 from tvmpack.runners.program import FUNCTIONS
+from tvmpack.tuning.batch import Batch, Trial, Variant
+from tvmpack.tuning.cases import Case, plan_of
 
 FLAGS = ["-fsanitize=fuzzer", *harness.SANITIZERS["address"]]
 X = np.arange(8, dtype="float32").reshape(2, 4)
@@ -52,6 +54,17 @@ def requests(work, bundle):
     for name in (b"scale", b"nonzero", b"largest", b"layers"):
         call = numbers(len(name)) + name + numbers(1) + tensor
         seeds += [b"\5" + call, b"\6" + call, b"\x08" + call + numbers(0) + tensor]
+    return _runner(work, bundle), seeds
+
+
+def plan(work, bundle):
+    """Of tuning. Any entries that take the same inputs can stand for candidates."""
+    seeds = []
+    for text in ("layers in_parallel scheduled", "nonzero scale_any", "scale_any largest nonzero"):
+        names = text.split()
+        batch = Batch("", [Trial({}, {"f": Variant(name, [], True)}, []) for name in names])
+        cases = [(Case("f", {}, is_timed), {"x": X}) for is_timed in (True, False)]
+        seeds.append(plan_of("heading", batch, cases, threads=1, seconds=1, traced=True))
     return _runner(work, bundle), seeds
 
 
@@ -93,10 +106,8 @@ def _model(tree):
     return [f"-I{tree}", "-fwrapv", *sources, "-no-pie", "-Wl,--unresolved-symbols=ignore-all"]
 
 
-TARGETS = {
-    target.__name__: target
-    for target in (params, calls, npy, requests, opencl_cache, exported_params, exported_shapes)
-}
+_ALL = (params, calls, npy, requests, plan, opencl_cache, exported_params, exported_shapes)
+TARGETS = {target.__name__: target for target in _ALL}
 
 
 def fuzz(name, bundle, work, seconds=None, runs=-1, seed=1):
@@ -111,6 +122,7 @@ def fuzz(name, bundle, work, seconds=None, runs=-1, seed=1):
     command = [program, corpus, "-print_final_stats=1", *(f"-{k}={v}" for k, v in options.items())]
     environment = {
         "FUZZ_ORIGINAL": str(corpus / "0"),
+        "FUZZ_PARAMS": str(bundle / "first.params"),
         "ASAN_OPTIONS": "allocator_may_return_null=1",
     }
     with (work / "log").open("wb") as log:

@@ -1,5 +1,6 @@
 """Build what is past each limit, under a cap on memory and time. Each must get its message."""
 
+import argparse
 import ctypes
 import os
 import resource
@@ -176,9 +177,13 @@ def measured(command):
 
 
 def main():
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="by default all")
+    names = options.parse_args().cases
     print("| past the limit on | exit code | CPU seconds | peak MB |", "|" + " --- |" * 4, sep="\n")
     failures = []
-    for name, (_, hint) in CASES.items():
+    for name in names:
+        _, hint = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "tvmpack", "build", written(name, Path(folder))]
             code, printed, seconds, peak = measured(command)

@@ -119,6 +119,7 @@ def test_results_that_are_cut_short_count_and_damaged_ones_do_not(packed, tmp_pa
     for changed, words in [
         (text.replace("results 1", "results 2"), "version 2"),
         (text[:100] + text[102:], "damaged on line 1"),
+        (text + text, "is damaged"),
         ("hello\n", "holds no results"),
     ]:
         (folder / "results.txt").write_text(changed)
@@ -127,6 +128,15 @@ def test_results_that_are_cut_short_count_and_damaged_ones_do_not(packed, tmp_pa
     # The best candidate is the last, and has been timed, but not checked at the last size.
     (folder / "results.txt").write_text(text[: text.index("checked 2 2")])
     assert "ends early" in command(*arguments)[2] and recorded(folder) == [["way=middling"]]
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\r\n", "\n\n"])
+def test_results_as_a_consoles_log_has_them(packed, tmp_path, end):
+    folder = shutil.copytree(packed, tmp_path / "project")
+    text = f"$ ./measure\n{(packed / 'results.txt').read_text()}$ exit\n"
+    (folder / "log").write_bytes(text.replace("\n", end).encode())
+    code, _, messages = command("tune", folder / "recipe.yaml", "--results", folder / "log")
+    assert (code, recorded(folder)) == (0, [["way=quick"]]) and "ends early" not in messages
 
 
 def test_it_measures_through_a_boards_runner(tmp_path):

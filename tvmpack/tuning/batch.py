@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 # By signature, the choices that are not left to their defaults.
@@ -61,6 +61,17 @@ class Batch:
     machine: str
     trials: list[Trial]
     uncompiled: list[Rejection] = field(default_factory=list)
+
+    def is_whole(self, entries: Iterable[str]) -> bool:
+        """Whether one that came from a file has all that its parts and `entries` refer to."""
+        named = set(entries).union(*(trial.entries for trial in self.trials))
+        sites = [site for trial in self.trials for site in trial.sites.values()]
+        return (
+            len(self.trials) > CURRENT
+            and all(named == set(t.entries) and set(t.varied) <= set(t.sites) for t in self.trials)
+            and all(all(site.options.values()) for site in sites)
+            and all(call >= 0 for site in sites for own in site.calls.values() for call in own)
+        )
 
     def names(self, entry: str) -> list[str]:
         """The bundle's entries that stand for this one, the untuned first."""

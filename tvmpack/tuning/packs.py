@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,7 +54,7 @@ def read_results(path: Path, jobs: Sequence[Job], cache: Cache) -> tuple[Job, Ou
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     # PowerShell redirects output as UTF-16.
     text = content.decode("utf-16" if content[:2] == b"\xff\xfe" else "utf-8-sig", "replace")
-    measured = results.parse(text.splitlines(keepends=True), str(path))
+    measured = results.parse(io.StringIO(text, newline=None), str(path))
     target, batch = measured.heading.target, measured.heading.batch
     job = next((job for job in jobs if job.target_name == target), None)
     if job is None or job.tuning is None:

@@ -77,7 +77,9 @@ def parse(lines: Iterable[str], where: str) -> Results:
         try:
             if results is None:
                 results = Results(_heading(line, where)) if line.startswith(_START) else None
-            elif line.endswith("\n"):
+            elif results.is_complete and not line.startswith(_START):
+                continue  # such as the prompt in a console's log
+            elif line.endswith("\n") and line.strip():
                 _read_line(results, *line.split())
         except (ValueError, LookupError, TypeError, OverflowError):
             message = f"{where} is damaged on line {number}"
@@ -96,7 +98,10 @@ def _heading(line: str, where: str) -> Heading:
     digest, content = rest
     if digest != digest_of(content)[:16]:
         raise ValueError
-    return TypeAdapter(Heading).validate_json(bytes.fromhex(content))
+    heading = TypeAdapter(Heading).validate_json(bytes.fromhex(content))
+    if not heading.batch.is_whole(case.entry for case in heading.cases):
+        raise ValueError
+    return heading
 
 
 def _read_line(results: Results, kind: str, *words: str) -> None:

@@ -42,7 +42,7 @@ static struct {
     trial_case *cases;
     volatile progress *at;
     unsigned patience; /* the seconds after which a run counts as hanging */
-    message line;
+    message line, sums; /* the latter has the seconds of each call */
 } trials;
 
 static void say(const char *format, ...) {
@@ -102,6 +102,8 @@ static double run_entry_of(const trial_case *own, int entry, call *self, int rep
 
 static call with_outputs(const trial_case *own) {
     call self = {NULL, calloc((size_t)own->inputs.count + 1, sizeof *self.tensors), 0};
+    if (!self.tensors)
+        die(CANNOT_RUN, "out of memory");
     for (; self.count < own->inputs.count; self.count++)
         self.tensors[self.count] = own->inputs.tensors[self.count];
     check(add_outputs(&self, own->entries[0]));
@@ -174,9 +176,29 @@ static void note_call(void *times, int32_t position, double seconds) {
     ((double *)(void *)sums->bytes)[position] += seconds;
 }
 
+/* All entries write into the outputs that were made for the first. */
+static void require_same_outputs(const trial_case *own, const char *name, const call *first) {
+    const tvmpack_signature *entry;
+    int32_t inputs = own->inputs.count;
+    if (api.resolve(name, first->tensors, inputs, &entry))
+        return; /* its run will say why */
+    bool same = inputs + entry->output_count == first->count;
+    for (int32_t i = inputs; same && i < first->count; i++) {
+        int64_t shape[MAX_AXES];
+        const DLTensor *made = first->tensors[i];
+        same = entry->tensors[i].ndim == made->ndim &&
+               !api.output_shape(name, first->tensors, inputs, i - inputs, shape) &&
+               !memcmp(shape, made->shape, (size_t)made->ndim * sizeof *shape);
+    }
+    if (!same)
+        die(CANNOT_RUN, "the plan is for another library; copy the whole folder again");
+}
+
 static void check_entries(const trial_case *own) {
     kept_layers kept = {0};
     call reference = with_outputs(own), self = with_outputs(own);
+    for (int entry = 1; entry < own->entry_count; entry++)
+        require_same_outputs(own, own->entries[entry], &reference);
     for (int entry = 0; entry < own->entry_count && trials.at->states[0] != FAILED; entry++) {
         if (entry && trials.at->states[entry] != UNCHECKED)
             continue;
@@ -204,18 +226,18 @@ static void check_entries(const trial_case *own) {
 }
 
 static void time_entry(const trial_case *own, int entry, call *self, double usual) {
-    static message sums;
+    message *sums = &trials.sums;
     int repeats = usual < SHORTEST_SECONDS ? (int)(SHORTEST_SECONDS / (usual + 1e-6)) + 1 : 1;
-    api.set_trace(model, trials.traced ? note_call : NULL, &sums);
+    api.set_trace(model, trials.traced ? note_call : NULL, sums);
     if (usual < CACHED_SECONDS && run_entry_of(own, entry, self, 1) < 0)
         return;
-    sums.at = 0;
+    sums->at = 0;
     double taken = run_entry_of(own, entry, self, repeats);
     if (taken < 0)
         return;
     say("time %d %d %d %.0f", trials.at->case_number, entry, trials.at->pass, taken * 1e9);
-    for (size_t i = 0; i < sums.at / sizeof(double); i++)
-        say(" %.0f", ((double *)(void *)sums.bytes)[i] * 1e9 / repeats);
+    for (size_t i = 0; i < sums->at / sizeof(double); i++)
+        say(" %.0f", ((double *)(void *)sums->bytes)[i] * 1e9 / repeats);
     end_line();
 }
 

@@ -37,6 +37,7 @@ def run_cache(tmp_path_factory):
 def interruptible():
     """A shell's background jobs start with SIGINT ignored, and children would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup ignores
 
 
 @pytest.fixture(autouse=True)

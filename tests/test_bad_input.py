@@ -249,7 +249,7 @@ def test_a_compiler_for_another_libc(fails):
     assert "glibc" in fails(4, DENSE, targets=targets)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_build_cleans_up(tmp_path, python, number):
     send = f"psutil.Process().parents()[1].send_signal({number:d})"  # past the fork server
     function = python("import psutil, signal", send, "signal.pause()")

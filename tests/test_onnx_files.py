@@ -106,3 +106,30 @@ def test_local_functions_may_nest_and_take_attributes(tmp_path):
     onnx.save(proto, tmp_path / "m.onnx")
     graph = import_onnx(EntrySpec("f", "f", OnnxSource(tmp_path / "m.onnx")))
     assert graph.steps[-1].reads[0].data.tolist() == [-1, 8, -2, 0]
+
+
+BRANCH = "g () => (float[2] t) { t = Neg(x)  t = Abs(x) }"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "name"),
+    [
+        ("float[2] x", "y = Neg(x)  y = Abs(x)", "y"),
+        ("float[2] x", "w = Abs(x)  y = Add(x, w)", "w"),
+        ("float[2] x", "x = Abs(w)  y = Add(x, w)", "x"),
+        ("float[2] x, float[2] x", "y = Neg(x)", "x"),
+        ("float[2] x", "y = LeakyRelu<alpha=0.5, alpha=0.25>(x)", "alpha"),
+        ("float[2] x, bool c", f"y = If<then_branch={BRANCH}, else_branch={BRANCH}>(c)", "t"),
+    ],
+)
+def test_a_graph_that_can_be_read_in_two_ways_is_refused(tmp_path, inputs, nodes, name):
+    proto = support.model(f"g ({inputs}) => (float[2] y) {{ {nodes} }}", w=normal(2))
+    onnx.save(proto, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=f'"{name}" more than once'):
+        import_onnx(EntrySpec("f", "f", OnnxSource(tmp_path / "m.onnx")))
+
+
+@pytest.mark.parametrize("mark", ["?", "*", "-1", "None"])
+def test_a_mark_for_any_size_ties_no_axes_together(mark):
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [mark, mark, "n"])
+    assert list(onnx_file.declared_shape(value)) == [None, None, "n"]

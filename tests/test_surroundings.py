@@ -1,5 +1,6 @@
 """The tool in a pipeline: full disks, closed streams, and folders that vanish beneath it."""
 
+import errno
 import json
 import os
 import shlex
@@ -9,6 +10,8 @@ import sys
 import pytest
 from shipping import command
 from support import model, write_recipe
+
+from tvmpack.compiler import serve
 
 NEGATE = model("g (float[4] x) => (float[4] y) { y = Neg(x) }")
 
@@ -43,6 +46,11 @@ def test_what_the_system_refuses_is_no_bug(project, line, cause):
     result = shell(project, line)
     assert result.returncode == 2 and cause in result.stderr
     assert not any(word in result.stderr for word in ("bug", "Traceback", "Exception"))
+
+
+def test_nor_is_it_in_the_compilers_process():
+    codes = [serve._explained(OSError(n, "no"), "").exit_code for n in (errno.ENOSPC, errno.EBADF)]
+    assert codes == [2, 70]
 
 
 def test_closed_streams(project):

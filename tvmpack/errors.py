@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -49,6 +50,21 @@ class InputError(TvmpackError):
 
 class ArgumentError(InputError, ValueError):
     """A call's tensors do not fit the entry."""
+
+
+class SystemRefusal(InputError):
+    """What the system may say of any file, through no bug of ours."""
+
+    @staticmethod
+    def covers(error: OSError) -> bool:
+        names = "EACCES EDQUOT EFBIG EIO ELOOP EMFILE ENAMETOOLONG ENOSPC EROFS"
+        return errno.errorcode.get(error.errno or 0) in names.split()
+
+    @staticmethod
+    def of(error: OSError) -> SystemRefusal:
+        what = f"cannot use {error.filename}" if error.filename else "cannot read or write"
+        remedy = "Check the paths, their permissions, the free space, and this process's limits."
+        return SystemRefusal(f"{what}: {error.strerror}", remedy=remedy)
 
 
 class CompileError(TvmpackError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import errno
 import io
 import os
 import signal
@@ -29,15 +28,10 @@ from tvmpack.cli import (
     verify_command,
 )
 from tvmpack.cli.options import Debug
-from tvmpack.errors import InputError, InternalError, TvmpackError
+from tvmpack.errors import InputError, InternalError, SystemRefusal, TvmpackError
 
 # It is Click's in some releases of Typer, and private in others.
 _UsageError: Any = typer.BadParameter.__base__
-# What the system may say of any file, through no bug of ours.
-_REFUSALS = (
-    errno.EACCES, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ELOOP, errno.EMFILE,
-    errno.ENAMETOOLONG, errno.ENOSPC, errno.EROFS,
-)  # fmt: skip
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -107,7 +101,9 @@ def _global_options(
     """Compile models and kernels into fast, self-contained libraries."""
     if context.invoked_subcommand in ("build", "export", "pack", "tune"):
         # A cancelled CI job should leave nothing half-written behind.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def main() -> None:
@@ -136,10 +132,8 @@ def main() -> None:
 
 
 def _explained(cause: Exception) -> TvmpackError:
-    if isinstance(cause, OSError) and (cause.errno in _REFUSALS or _has_lost_its_folder()):
-        what = f"cannot use {cause.filename}" if cause.filename else "cannot read or write"
-        remedy = "Check the paths, their permissions, and the free space."
-        return InputError(f"{what}: {cause.strerror}", remedy=remedy)
+    if isinstance(cause, OSError) and (SystemRefusal.covers(cause) or _has_lost_its_folder()):
+        return SystemRefusal.of(cause)
     remedy = "Please report it, with the output of --debug."
     return InternalError(f"a bug in tvmpack: {type(cause).__name__}: {cause}", remedy=remedy)
 

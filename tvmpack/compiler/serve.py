@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 from tvmpack import messages
 from tvmpack.compiler import parent
 from tvmpack.compiler.tvm_import import import_tvm
-from tvmpack.errors import CompileError, InternalError, TvmpackError
+from tvmpack.errors import CompileError, InternalError, SystemRefusal, TvmpackError
 from tvmpack.forking import ONNX, WITHOUT_TVM
 from tvmpack.job import PythonSource
 from tvmpack.reads import Reads
@@ -106,6 +106,8 @@ def _explained(error: Exception, step: str) -> TvmpackError:
     trace = traceback.format_exc()
     if isinstance(error, MemoryError):
         return CompileError(f"out of memory while {step}", trace=trace)
+    if isinstance(error, OSError) and SystemRefusal.covers(error):
+        return SystemRefusal.of(error)
     detail = f"{type(error).__name__}: {str(error).strip()}"[:1000]
     if _came_from_tvm(error):
         remedy = "If your own Python builds TIR, check that first; else please report it."

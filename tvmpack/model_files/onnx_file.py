@@ -194,5 +194,6 @@ def declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
         if axis.HasField("dim_value") and axis.dim_value >= 0:
             shape.append(axis.dim_value)
         else:
-            shape.append(None if axis.dim_param in ("", "?", "-1", "None") else axis.dim_param)
+            is_unnamed = axis.dim_param in ("", "?", "*", "-1", "None")
+            shape.append(None if is_unnamed else axis.dim_param)
     return shape

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import onnx
 
 from tvmpack import limits
-from tvmpack.compiler.frontends.onnx import offloadable, schemas
+from tvmpack.compiler.frontends.onnx import ambiguity, offloadable, schemas
 from tvmpack.compiler.frontends.onnx.node import (
     AlreadyRefused,
     Node,
@@ -86,6 +86,7 @@ class _Importer:
                 where=self.spec.where,
                 remedy=f"Export or convert it to an opset from {OPSETS[0]} to {OPSETS[-1]}.",
             )
+        ambiguity.check(self.model.graph)
         dimensions = self._declare_inputs(dimensions)
         main, self.graph.room = self.model.graph, FoldingRoom()
         self._convert_all(main.node, main.initializer, [output.name for output in main.output])

@@ -16,6 +16,8 @@ import tvmpack
 from tvmpack import telemetry
 
 onnxruntime = telemetry.onnxruntime()
+# Its last release for Python 3.10 has faults that later ones have mended.
+IS_OLD_ONNX_RUNTIME = onnxruntime.__version__.startswith("1.23.")
 ROOT = Path(__file__).parent.parent
 
 

@@ -8,6 +8,7 @@ import onnx
 import pytest
 import support
 from one_node import OneNode, Open, given, integers, one_node
+from onnx.reference import ReferenceEvaluator
 from support import assert_close, normal
 
 import tvmpack
@@ -215,7 +216,10 @@ def library(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_onnx_runtime(library, name):
     for feed in CASES[name].feeds:
-        expected = support.reference(CASES[name].model, feed)
+        if name == "partial_rotary" and support.IS_OLD_ONNX_RUNTIME:  # which refuses it
+            expected = ReferenceEvaluator(CASES[name].model).run(None, feed)
+        else:
+            expected = support.reference(CASES[name].model, feed)
         for ours, theirs in zip(support.as_list(library[name](feed)), expected, strict=True):
             assert_close(ours, theirs)
 

@@ -10,7 +10,17 @@ from tvmpack.job import EntrySpec, OnnxSource
 
 CASES_FOR_EACH_DEFINITION = 4
 # ONNX Runtime fails this case in its own version too: it leaves out the definition's epsilon.
-WRONG_IN_THE_REFERENCE = "mvn_zero_variance"
+WRONG_IN_THE_REFERENCE = {"mvn_zero_variance"}
+if support.IS_OLD_ONNX_RUNTIME:
+    # It gives NaN for a masked row, wraps opset 9's indices, and skips an empty sequence.
+    WRONG_IN_THE_REFERENCE |= {
+        "attention_causal_boolmask_nan_robustness",
+        "attention_24_fullymasked_qk_matmul_output_mode3_zero",
+        "attention_24_qk_matmul_output_mode3_softmax_precision",
+        "onehot_negative_indices",
+        "onehot_out_of_range_indices",
+        "reversesequence_batch",
+    }
 
 
 def earlier_versions(case):
@@ -53,7 +63,7 @@ def test_earlier_definitions_agree_with_onnx_runtime(tmp_path):
     for case in node_cases.all_cases():
         if not case.is_plain or len(case.model.graph.node) > 1 or case.model.graph.node[0].domain:
             continue
-        if case.name == WRONG_IN_THE_REFERENCE:
+        if case.name in WRONG_IN_THE_REFERENCE:
             continue
         for version, model in earlier_versions(case):
             key = (*case.operators, version)

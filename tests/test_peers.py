@@ -16,12 +16,12 @@ import numpy as np
 import onnx
 import pytest
 import support
+from shipping import command
 from support import cli, model, normal
 
 import tvmpack
 from tvmpack.bench import against, limits, roofline, runtimes, timing
 from tvmpack.bench.sides import Side, SideError, race
-from tvmpack.cli import bench_report
 from tvmpack.errors import BundleError
 
 QUANTISED = """g (float[4, 32] x) => (float[4, 16] y) {
@@ -175,7 +175,7 @@ def test_a_quantised_model_is_judged_as_verify_judges_it(project, tmp_path):
 
 @pytest.mark.parametrize(("scale", "result"), [(1, "verified"), (2, "DIFFERS")])
 def test_a_peer_that_is_far_off_fails_no_right_bundle(
-    project, tmp_path, monkeypatch, capsys, scale, result
+    project, tmp_path, monkeypatch, scale, result
 ):
     """Whether a real peer's sums saturate depends on the CPU, so this one's results are spoilt."""
 
@@ -185,11 +185,9 @@ def test_a_peer_that_is_far_off_fails_no_right_bundle(
 
     monkeypatch.setattr(against, "race", spoiling)
     onnx.save(model(QUANTISED, **BYTES, scale=np.float32(scale)), path := tmp_path / "q.onnx")
-    library, cases = tvmpack.load(project / "dist/native", 1), {"quantised": {"x": normal(4, 32)}}
-    outcome = against.compare(library, cases, ["onnxruntime"], None, [path], 0)
-    bench_report.print_races(outcome)
-    bench_report.note_races(outcome)
-    printed, said = capsys.readouterr()
+    options = "--against", "onnxruntime", "--model", path, "--seconds", 0, "--threads", 1
+    code, printed, said = command("bench", project / "dist/native", "quantised", *options)
+    assert code == (result == "DIFFERS")
     assert printed.split()[-1] == result and ("passes verify's check" in said) == (scale == 1)
 
 

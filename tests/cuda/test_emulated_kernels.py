@@ -106,7 +106,7 @@ def test_bfloat16(gpu, tmp_path):
 
 @emulated
 def test_products_by_cublas(gpu, tmp_path):
-    names = [*TRANSPOSITIONS, "odd_dense", "attention_symbolic"]
+    names = [*TRANSPOSITIONS, "odd_dense", "attention_symbolic", "projections"]
     library = check(gpu, tmp_path, names, options="-arch=sm_80 -libs=cublas", cuda_graph=True)
     assert all(entry["vendor_calls"] for entry in library.bundle.manifest["entries"].values())
 

@@ -58,10 +58,10 @@ def optimise_for_gpu(graph: Graph, opt_level: int, target: GpuTarget) -> None:
     run(_recompute_tables)
     run(flatten_and_drop_copies)
     run(fold_scales_into_weights)
-    if "cublas" in libraries:
-        run(vendor.hand_products_to_cublas)
     if opt_level >= 2:
         run(join_siblings)
+    if "cublas" in libraries:
+        run(vendor.hand_products_to_cublas)
     run(_pack_weights)
 
 

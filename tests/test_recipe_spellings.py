@@ -188,10 +188,21 @@ def test_arguments_take_the_types_that_the_callable_declares(load):
     assert "recipe.yaml:14 " in caught.value.where
 
 
-def test_none_is_pythons_and_no_text_passes_for_true(load):
-    def make(a, b: str, c="relu", d=True, **others):
-        pass
+def saved(folder, monkeypatch, body):
+    text = f'def make(a, b: str, c="relu", d=True, **others):\n    {body}\n'
+    (folder / f"{folder.name}.py").write_text(text)
+    monkeypatch.syspath_prepend(folder)
+    return __import__(folder.name).make
 
+
+def test_none_stays_text_for_code_that_looks_for_the_word(load, tmp_path, monkeypatch):
+    make = saved(tmp_path, monkeypatch, 'return c.lower() == "none"')
+    entry = load("n: 10, scale: 1000.0, text: '8'", "c: None")[0].entries[1]
+    assert make(0, "", **arguments.for_call(entry, entry.source, make))
+
+
+def test_none_is_pythons_and_no_text_passes_for_true(load, tmp_path, monkeypatch):
+    make = saved(tmp_path, monkeypatch, "pass")
     given = "a: None, b: None, c: None, d: n, e: none, f: [off, {g: None}, '0']"
     entry = load("n: 10, scale: 1000.0, text: '8'", given)[0].entries[1]
     read = arguments.for_call(entry, entry.source, make)

@@ -36,7 +36,7 @@ def for_call(spec: EntrySpec, source: PythonSource, function: Any) -> dict[str, 
             remedy = suggest(name, parameters, "arguments")
             message = f'{source.callable} has no argument "{name}"'
             raise InputError(message, where=where, remedy=remedy)
-        if isinstance(value, str) and value == "None" and _may_be_none(parameters.get(name)):
+        if isinstance(value, str) and value == "None" and _means_none(function, name):
             value = None
         arguments[name] = _read(value, _declared_type(parameters, name), name, where)
     return arguments
@@ -50,12 +50,15 @@ def remedy_for_text(source: PythonSource) -> str:
     return ""
 
 
-def _may_be_none(parameter: inspect.Parameter | None) -> bool:
-    """YAML takes Python's spelling for text, which only such a parameter can mean."""
-    if parameter is None:
-        return True
-    has_that_default = isinstance(parameter.default, str) and parameter.default == "None"
-    return parameter.annotation not in (str, "str") and not has_that_default
+def _means_none(function: Any, name: str) -> bool:
+    """YAML takes Python's spelling for text. It stays text for code that looks for that word."""
+    parameter = inspect.signature(function).parameters.get(name)
+    if parameter and parameter.annotation in (str, "str"):
+        return False
+    with suppress(OSError, TypeError):  # it has no source
+        source = inspect.getsource(inspect.getmodule(function) or function)
+        return not re.search(r"""(["'])none\1""", source, re.IGNORECASE)
+    return not (parameter and isinstance(parameter.default, str) and parameter.default == "None")
 
 
 def _declared_type(parameters: Mapping[str, inspect.Parameter], name: str) -> str:

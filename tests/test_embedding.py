@@ -134,6 +134,16 @@ def test_a_callback_cannot_call_its_library_or_free_it(lib):
         np.testing.assert_array_equal(lib["f"](X), -3 * X)
 
 
+def test_the_outer_callback_comes_back(lib):
+    heard = []
+    with lib.tracing(lambda *_: heard.append("outer")):
+        with lib.tracing(lambda *_: heard.append("inner")):
+            lib["f"](X)
+        lib["f"](X)
+    lib["f"](X)
+    assert heard == ["inner"] * (len(heard) // 2) + ["outer"] * (len(heard) // 2) != []
+
+
 def test_what_a_callback_raises_comes_out_of_the_call(lib):
     with lib.tracing(lambda *_: 1 / 0):
         with pytest.raises(ZeroDivisionError):

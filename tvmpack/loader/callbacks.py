@@ -31,6 +31,8 @@ class Callbacks(dict[str, Any]):
     def __init__(self) -> None:
         self._raised: list[BaseException] = []
         self.is_in_a_call = False
+        # The library calls the last. Blocks on several threads may end in any order.
+        self.of_open_blocks: dict[str, list[Any]] = {kind: [] for kind in _PROTOTYPES}
 
     def wrap(self, kind: str, function: Callable[..., Any]) -> Any:
         raised = self._raised

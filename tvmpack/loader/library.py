@@ -156,13 +156,17 @@ class Library(Mapping[str, Function]):
             if older and not callback:
                 del self._callbacks[kind]
 
+        own, blocks = self._callbacks.wrap(kind, function), self._callbacks.of_open_blocks[kind]
         try:
-            self._use(replace, self._callbacks.wrap(kind, function))
+            with self._lock:
+                blocks.append(own)
+                self._use(replace, own)
             yield
         finally:
             with self._lock:
+                blocks[:] = [other for other in blocks if other is not own]
                 if not self._closed:
-                    self._use(replace, None)
+                    self._use(replace, blocks[-1] if blocks else None)
 
 
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()

@@ -1,4 +1,4 @@
-"""How large a recipe or a model may be. docs/security.md lists these."""
+"""How large the files that users give may be. docs/security.md lists these."""
 
 RECIPE_BYTES = 1 << 20
 # These three count an alias each time that it is used.
@@ -9,6 +9,9 @@ TARGETS = 256
 ENTRIES = 4096
 # File systems allow 255, and a folder's name gets a prefix while it is written.
 FILE_NAME_BYTES = 200
+
+# Tuning's records and results, and a benchmark's baseline.
+MEASUREMENT_BYTES = 64 << 20
 
 # Protobuf's own.
 ONNX_BYTES = 2**31 - 1

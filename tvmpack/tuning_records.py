@@ -12,11 +12,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tvmpack import whole_file
+from tvmpack import limits, whole_file
 from tvmpack.errors import InputError, first_few
 
 VERSION = 1
-MAX_BYTES = 64 << 20
 HEADING = "# tvmpack tune: version, machine, kind, signature, threads, speed-up, choices"
 _RECORD = re.compile(
     rf"v{VERSION} ([\w.+/-]{{1,400}}) (kernel|layer) ([0-9a-f]{{16}}) (\d{{1,4}}) (\d{{1,6}}\.\d\d)"
@@ -96,16 +95,12 @@ def read(path: Path) -> Records:
     try:
         if path.exists() and not path.is_file():
             raise OSError("it is not a regular file")
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        content = whole_file.read(path, limits.MEASUREMENT_BYTES)
     except FileNotFoundError:
         return Records(is_missing=True)
     except OSError as error:
         message = f"cannot read the tuning records {path}: {error.strerror or error}"
         raise InputError(message, remedy='Correct the recipe\'s "tuning".') from None
-    if len(content) > MAX_BYTES:
-        message = f"{path} is larger than {MAX_BYTES >> 20} MB, so it holds no tuning records"
-        raise InputError(message, remedy='Correct the recipe\'s "tuning".')
     return parse(content)
 
 

@@ -1,13 +1,23 @@
-"""Write a file as a whole or not at all. It imports little, for a build with nothing to do."""
+"""Read or write a file whole or not at all. It imports little, for a build with nothing to do."""
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from tvmpack.errors import InputError
+
+
+def read(path: str | os.PathLike[str], most: int) -> bytes:
+    """It may be a pipe or a device, which has no size to look at. It raises OSError."""
+    with open(path, "rb") as file:
+        content = file.read(most + 1)
+    if len(content) > most:
+        raise OSError(errno.EFBIG, f"it is larger than {most >> 20} MB")
+    return content
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, ValidationError
 
+from tvmpack import limits, whole_file
 from tvmpack.errors import InputError
 
 
@@ -55,7 +56,7 @@ def how_to_record(options: str = "") -> str:
 def _read(path: Path, role: str, options: str) -> dict[str, Recorded]:
     remedy = how_to_record(options)
     try:
-        entries = _File.model_validate_json(path.read_bytes()).entries
+        entries = _File.model_validate_json(whole_file.read(path, limits.MEASUREMENT_BYTES)).entries
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", remedy=remedy) from None
     except ValidationError as error:

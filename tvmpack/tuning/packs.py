@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvmpack import tuning_records, whole_file
+from tvmpack import limits, tuning_records, whole_file
 from tvmpack.cache.shared import Cache
 from tvmpack.errors import InputError
 from tvmpack.job import Job
@@ -49,7 +49,7 @@ def write(files: Sequence[Path], folder: Path) -> None:
 def read_results(path: Path, jobs: Sequence[Job], cache: Cache) -> tuple[Job, Outcome]:
     """Into the records of the target that they are for."""
     try:
-        content = path.read_bytes()
+        content = whole_file.read(path, limits.MEASUREMENT_BYTES)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     # PowerShell redirects output as UTF-16.

@@ -39,3 +39,4 @@ def test_the_manual_lists_exactly_the_operators_that_there_are():
         domain = "com.microsoft." if family.strip() == "com.microsoft" else ""
         listed |= {domain + name for name in re.findall(r"`(\w+)`", names)}
     assert listed == set(CONVERTERS)
+    assert f"{len(listed)} ONNX operators" in (support.ROOT / "README.md").read_text()

@@ -56,7 +56,7 @@ def test_a_cpu_that_cannot_run_the_abi_is_refused(triple, cpu, features, words):
 @pytest.mark.parametrize(
     ("triple", "cpu", "feature", "words"),
     [
-        (RISCV, "", "neon", 'no riscv64 feature "neon"'),
+        (RISCV, "", "vector", 'no riscv64 feature "vector"'),
         ("aarch64-linux-gnu", "cortex-a76", "dotprd", 'Did you mean "dotprod"'),
         ("x86_64-linux-gnu", "skylake-avx512", "avx512", 'Did you mean "avx512f"'),
     ],
@@ -64,6 +64,13 @@ def test_a_cpu_that_cannot_run_the_abi_is_refused(triple, cpu, features, words):
 def test_an_unknown_feature_is_refused(triple, cpu, feature, words, sign):
     with pytest.raises(InputError, match=words):
         level_of(triple, cpu, sign + feature)
+
+
+@pytest.mark.parametrize(("triple", "feature"), [(RISCV, "neon"), ("x86_64-linux-gnu", "3dnow")])
+def test_a_feature_of_other_cpus_may_be_removed_but_not_added(triple, feature):
+    assert level_of(triple, "", f"-{feature}").needs.features == level_of(triple, "").needs.features
+    with pytest.raises(InputError, match=f'feature "{feature}"'):
+        level_of(triple, "", f"+{feature}")
 
 
 def test_a_known_feature_may_be_removed_even_where_it_is_off():

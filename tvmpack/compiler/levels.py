@@ -58,6 +58,8 @@ _ARCHITECTURES = {
 _RV64GC = ["+m", "+a", "+f", "+d", "+c", "+zifencei"]
 # LLVM accepts these names, but does not list them.
 _ALIASES = {"aarch64": ["apple-m1", "apple-m2", "apple-m3", "cobalt-100"]}
+# LLVM has dropped these, and never uses them.
+_DROPPED = ("3dnow", "3dnowa", "avx512er", "avx512pf", "mpx", "prefetchwt1")
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,12 @@ def cpu_levels(target: CpuTarget) -> list[Level]:
     return sorted(levels, key=lambda level: -len(level.needs.features))
 
 
+def _removes_nothing(attribute: str) -> bool:
+    """If this architecture lacks the feature, as where several targets share one -mattr."""
+    names = {*_DROPPED, *(name for each in _ARCHITECTURES for name in _checked_features(each))}
+    return attribute[0] == "-" and attribute[1:] in names
+
+
 def _level(target: CpuTarget, cpu: str) -> Level:
     from tvm.target import Target, codegen
 
@@ -115,9 +123,9 @@ def _level(target: CpuTarget, cpu: str) -> Level:
         return {**base, "mcpu": cpu, "mattr": _RV64GC * (name == "riscv64") + attributes}
 
     features = _features(config(cpu, attributes))
-    own = _features(config(cpu, []))
+    known = {*features, *_features(config(cpu, [])), *checked}
     # LLVM ignores a name that it does not know, and lists only the features that are on.
-    for feature in sorted({f[1:] for f in target.features} - features - own - set(checked)):
+    for feature in sorted({f[1:] for f in target.features if not _removes_nothing(f)} - known):
         if feature not in _features(config(cpu, [f"+{feature}"])):
             message = f'LLVM knows no {name} feature "{feature}"'
             remedy = suggest(feature, checked, "features")

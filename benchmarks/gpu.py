@@ -239,7 +239,7 @@ def _compare_model(title: str, precision: str, peer: Peer, bundles: dict[str, Pa
 
 def memory(folder: Path) -> None:
     network = gpu_models.minilm()
-    bundle = build(network.export(folder / "memory.onnx"), "memory", cuda_graph=True)
+    bundle = build(network.export(folder / "minilm.onnx"), "minilm", cuda_graph=True)
     inputs = [[x.cuda() for x in network.inputs] for _ in range(2)]
     out = torch.zeros(1, 128, 384, device="cuda")
 
@@ -253,7 +253,7 @@ def memory(folder: Path) -> None:
         for call in range(calls):
             function(*inputs[call % 2], out=out)
         sizes.append(used() - before)
-    sizes = [(bundle / "memory.params").stat().st_size, library.arena_bytes, *sizes]
+    sizes = [(bundle / "minilm.params").stat().st_size, library.arena_bytes, *sizes]
     print_heading("MiniLM's weights, MB", "arena, MB", "used after 10 calls, MB", "100,000, MB")
     print_row(*(f"{size / 1e6:.1f}" for size in sizes))
 

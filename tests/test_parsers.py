@@ -62,6 +62,15 @@ def test_damage_of_each_kind_that_was_found(name, path, value, shared, tmp_path,
         parser.read(json.dumps(content).encode())
 
 
+def test_a_size_that_no_file_can_have(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle_files, "attempt", lambda step, *arguments: step(*arguments))
+    parser = PARSERS["manifest"](shared, tmp_path)
+    content = json.loads(parser.seeds()[0])
+    content["files"]["seed.h"]["bytes"] = 10**400
+    with pytest.raises(BundleError, match="is damaged"):
+        parser.read(json.dumps(content).encode())
+
+
 @pytest.mark.parametrize(
     "text",
     ["f()\f" + "-" * 9000 + "1", "f()\f" + "1 / (" * 90 + "1" + ")" * 90, "/* " * 100_000],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tvmpack.bundle import MANIFEST, Bundle
 from tvmpack.errors import COPY_AGAIN, BundleError
@@ -105,7 +105,7 @@ class _Entry(_Part):
 
 
 class _File(_Part):
-    bytes: int
+    bytes: int = Field(ge=0, lt=1 << 63)
 
 
 class _Manifest(_Part):

@@ -41,7 +41,6 @@ def recorded(bundle: Bundle) -> dict[str, Identity]:
         if not (
             isinstance(file, dict)
             and type(file.get("bytes")) is int
-            and 0 <= file["bytes"] < 1 << 63
             and re.fullmatch(r"[0-9a-f]{64}", str(file.get("sha256")))
         ):
             raise BundleError(

@@ -194,6 +194,12 @@ def flip(data, position, bit=1):
     return data[:position] + bytes([data[position] ^ bit]) + data[position:][1:]
 
 
+def cancelling(data):
+    """Three changes that leave a plain sum and a weighted sum as they were."""
+    words = np.frombuffer(data, "<u8", 3, 96) + np.array([1, -2, 1]).astype("<u8")
+    return data[:96] + words.tobytes() + data[120:]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -204,6 +210,7 @@ def flip(data, position, bit=1):
         (lambda data: flip(data, -1), "checksum"),
         (lambda data: flip(data, 100), "checksum"),
         (lambda data: flip(flip(data, 103, 0x80), 119, 0x80), "checksum"),
+        (cancelling, "checksum"),
         (lambda data: data[:-16] + data[-8:] + data[-16:-8], "checksum"),
         (lambda data: data.replace(b"__tvmpack.v1.", b"__tvmpack.v2."), "another build"),
         (lambda data: b"", "not a params file"),

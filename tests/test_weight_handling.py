@@ -1,14 +1,18 @@
 """Weights on their way to the params file: in blocks, on threads and through a pipe."""
 
+import ctypes
 import hashlib
 import io
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xxhash
 
 from tvmpack import messages
 from tvmpack.compiler.ir import winograd
+from tvmpack.emit import RUNTIME_FOLDER
 from tvmpack.emit.params import ParamsFile
 from tvmpack.program import Weight
 
@@ -39,11 +43,20 @@ def test_what_is_known_before_writing_is_true_of_the_file(tmp_path):
     for weight, offset in zip(weights, file.layout.offsets, strict=True):
         assert offset % 64 == 0
         assert content.startswith(weight.data.tobytes(), offset)
-    words = np.frombuffer(content + bytes(-len(content) % 64), "<u8").tolist()
-    sums = []
-    for terms in (words, [word >> 32 for word in words]):
-        sums += [sum(terms), sum(term * distance for distance, term in enumerate(terms[::-1], 1))]
-    assert file.layout.checksum == tuple(value % 2**64 for value in sums)
+    assert file.layout.checksum == xxhash.xxh64_intdigest(content)
+
+
+def test_the_runtimes_checksum_is_xxh64_at_every_length(tmp_path):
+    source = '#include <stdint.h>\n#include <string.h>\n#include "checksum.c"\n'
+    source += "uint64_t of(const char *bytes, size_t size) { return tp_checksum(bytes, size); }"
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", f"-I{RUNTIME_FOLDER}"]
+    command = ["gcc", *flags, "-xc", "-", "-o", tmp_path / "of.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    function = ctypes.CDLL(str(tmp_path / "of.so")).of
+    function.restype, function.argtypes = ctypes.c_uint64, [ctypes.c_char_p, ctypes.c_size_t]
+    content = np.random.default_rng(0).bytes(100_003)
+    for size in (*range(130), len(content)):
+        assert function(content, size) == xxhash.xxh64_intdigest(content[:size])
 
 
 def test_arrays_cross_the_pipe_whole_or_not_at_all():

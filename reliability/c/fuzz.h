@@ -51,7 +51,7 @@ static inline const char *as_file(const uint8_t *bytes, size_t size) {
 #ifdef FUZZ_CHECKED_FORMAT
 size_t LLVMFuzzerMutate(uint8_t *bytes, size_t size, size_t room);
 
-/* A third of the time, damage that keeps the length, in two words, of kinds that a sum may miss. */
+/* A third of the time, damage to a few words that keeps the length, of kinds that sums may miss. */
 size_t LLVMFuzzerCustomMutator(uint8_t *bytes, size_t size, size_t room, unsigned seed) {
     if (rand_r(&seed) % 3 || original().size > room)
         return LLVMFuzzerMutate(bytes, size, room);
@@ -60,6 +60,14 @@ size_t LLVMFuzzerCustomMutator(uint8_t *bytes, size_t size, size_t room, unsigne
     uint8_t *second = bytes + rand_r(&seed) % (size / 8) * 8;
     uint64_t a, b, bit = (uint64_t)1 << rand_r(&seed) % 64;
     memcpy(&a, first, 8), memcpy(&b, second, 8);
+    if (first < second && second + (second - first) < bytes + size / 8 * 8 && rand_r(&seed) % 2) {
+        uint8_t *third = second + (second - first);
+        uint64_t c;
+        memcpy(&c, third, 8);
+        a += bit, b -= 2 * bit, c += bit;
+        memcpy(first, &a, 8), memcpy(second, &b, 8), memcpy(third, &c, 8);
+        return size;
+    }
     uint64_t changes[][2] = {{a ^ bit, b ^ bit}, {a + bit, b - bit}, {b, a}, {0, 0}, {~a, ~b}};
     uint64_t *changed = changes[rand_r(&seed) % 5];
     memcpy(first, &changed[0], 8), memcpy(second, &changed[1], 8);

@@ -63,7 +63,7 @@ class HandedOver(ParamsFile):
         self._identity: Identity | None = None
         if self._file.exists():
             checksum, identity = json.loads((work / _SUMS).read_text())
-            vars(self.layout)["checksum"], self._identity = tuple(checksum), Identity(*identity)
+            vars(self.layout)["checksum"], self._identity = checksum, Identity(*identity)
 
     def identity(self) -> Identity:
         return self._identity or super().identity()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tvmpack.dtypes import DTYPES
@@ -20,7 +21,6 @@ from tvmpack.program import Program
 FORMAT_VERSION = 1
 ALIGNMENT = 64
 _LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
-_CHUNK_WORDS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,12 @@ class ParamsLayout:
     parts: Sequence[bytes | memoryview] = field(repr=False)
 
     @cached_property
-    def checksum(self) -> tuple[int, ...]:
-        return _checksum(self.parts, self.size)
+    def checksum(self) -> int:
+        """runtime/checksum.c is the other end."""
+        digest = xxhash.xxh64()
+        for part in self.parts:
+            digest.update(part)
+        return digest.intdigest()
 
 
 class ParamsFile:
@@ -87,29 +91,3 @@ def _tensor(array: NDArray[Any]) -> tuple[bytes, memoryview]:
     header = struct.pack("<2Q3i2BH", _TENSOR_MAGIC, 0, 1, 0, array.ndim, code, bits, 1)
     header += struct.pack(f"<{array.ndim + 1}q", *array.shape, array.nbytes)
     return header, np.ascontiguousarray(array).reshape(-1).view("uint8").data
-
-
-def _checksum(parts: Iterable[bytes | memoryview], size: int) -> tuple[int, ...]:
-    """The sum of the 64-bit words, and the sum of each times its distance from the end; then both
-    for the words' upper halves. runtime/checksum.c is the other end."""
-    remaining = -(-size // ALIGNMENT) * ALIGNMENT // 8
-    sums = [0, 0, 0, 0]
-    steps = np.arange(_CHUNK_WORDS, dtype="uint64")
-    for words in _words(parts):
-        for at, terms in ((0, words), (2, words >> 32)):
-            total = int(terms.sum())
-            sums[at] += total
-            sums[at + 1] += total * remaining - int(terms.dot(steps[: len(terms)]))
-        remaining -= len(words)
-    return tuple(value % 2**64 for value in sums)
-
-
-def _words(parts: Iterable[bytes | memoryview]) -> Iterator[NDArray[np.uint64]]:
-    """Of the parts joined, and padded with zeros. Weights start on a word, so none is copied."""
-    rest = b""
-    for part in parts:
-        joined = rest + part if rest else part
-        words = np.frombuffer(joined, "<u8", len(joined) // 8)
-        yield from (words[at : at + _CHUNK_WORDS] for at in range(0, len(words), _CHUNK_WORDS))
-        rest = bytes(joined[words.nbytes :])
-    yield np.frombuffer(rest + bytes(-len(rest) % 8), "<u8")

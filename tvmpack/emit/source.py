@@ -92,11 +92,10 @@ def source_text(
 
 def params_identity_text(program: Program, params: ParamsLayout) -> str:
     """All that depends on the weights' values. It is apart, so that new ones compile only this."""
-    sums = ", ".join(f"{value:#x}u" for value in params.checksum)
     lines = [
         "#include <stdint.h>",
         f"const char {program.name}_known_fingerprint[] = {c_text.string(params.fingerprint)};",
-        f"const uint64_t {program.name}_known_checksum[] = {{{sums}}};",
+        f"const uint64_t {program.name}_known_checksum = {params.checksum:#x}u;",
     ]
     for entry in program.entries:
         lines += layer_record.build_definitions(program.name, entry)
@@ -268,10 +267,10 @@ class _Writer:
         yield "};\n"
         levels = [c_text.string(" ".join(level.features)) for level in self.program.levels]
         known = f"{self.program.name}_known"
-        yield f"extern const char {known}_fingerprint[];\nextern const uint64_t {known}_checksum[];"
+        yield f"extern const char {known}_fingerprint[];\nextern const uint64_t {known}_checksum;"
         yield "TP_SHARED const tp_library_info tp_library = {"
         yield f"    {c_text.string(params_file)}, {known}_fingerprint,"
-        yield f"    {self.params.size}u, {known}_checksum,"
+        yield f"    {self.params.size}u, &{known}_checksum,"
         yield f"    {len(self.program.entries)}, tp_entries,"
         yield f"    {len(levels)}, {c_text.array('const char *const', levels)},\n}};"
 

@@ -64,8 +64,7 @@ def source_lines(program: Program, params: ParamsLayout, cpus: Sequence[Cpu]) ->
         yield from indented(_table_row(program, entry))
     yield "};\nconst int tp_entry_count = TP_COUNT(tp_entries);\n"
     yield f"const char tp_params_fingerprint[] = {c_text.string(params.fingerprint)};"
-    sums = ", ".join(f"{value:#x}u" for value in params.checksum)
-    yield f"const uint64_t tp_params_checksum[] = {{\n    {sums}}};"
+    yield f"const uint64_t tp_params_checksum = {params.checksum:#x}u;"
     yield f"const int64_t tp_params_bytes = {params.size};"
     if cpus:
         yield from ["", *chooser(cpus)]

@@ -28,7 +28,7 @@ static int tp_check_params(const char *bytes, uint64_t size, const char *what) {
                        "%s has %" PRIu64 " bytes, not %" PRIu64
                        ": the params were cut short or copied as text; copy them again",
                        what, size, tp_library.params_size);
-    if (!tp_checksum_matches(bytes, (size_t)size, tp_library.checksum))
+    if (tp_checksum(bytes, (size_t)size) != *tp_library.checksum)
         return tp_fail(TVMPACK_BAD_PARAMS,
                        "%s fails its checksum: the params are damaged; copy them again", what);
     return 0;

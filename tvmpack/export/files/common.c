@@ -88,7 +88,7 @@ int tp_read_params(const char *path, char **bytes) {
         memcmp(*bytes + FINGERPRINT_OFFSET, tp_params_fingerprint, strlen(tp_params_fingerprint)))
         return tp_fail(TVMPACK_BAD_PARAMS, "%s is not the params file that was exported with this "
                        "program, which has %" PRId64 " bytes", path, tp_params_bytes);
-    if (!tp_checksum_matches(*bytes, size, tp_params_checksum))
+    if (tp_checksum(*bytes, size) != tp_params_checksum)
         return tp_fail(TVMPACK_BAD_PARAMS, "%s fails its checksum: the params are damaged; copy "
                        "them again", path);
     return 0;

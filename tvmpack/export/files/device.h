@@ -79,7 +79,7 @@ typedef struct {
 extern const tp_entry tp_entries[];
 extern const int tp_entry_count;
 extern const char tp_params_fingerprint[];
-extern const uint64_t tp_params_checksum[];
+extern const uint64_t tp_params_checksum;
 extern const int64_t tp_params_bytes;
 
 typedef struct {

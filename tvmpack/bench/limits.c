@@ -63,12 +63,15 @@ AVX(bytes256, OF_BYTES("y"))
 AVX(bytes512, OF_BYTES("z"))
 AVX(vnni256, FUSED("%{vex%} vpdpbusd", "y"))
 AVX(vnni512, FUSED("vpdpbusd", "z"))
+/* Twelve sums only just cover this one's latency on Zen 4, and then give an unsteady rate. */
+#undef SUMS
+#define SUMS "0,1,2,3,4,5,6,7,8,9,10,11,16,17,18,19,20,21,22,23,24,25,26,27"
 AVX(bf16, FUSED("vdpbf16ps", "z"))
 static const arithmetic loops[] = {
     {"float32", sse, 12 * 8},       {"float32", avx, 12 * 16},      {"float32", fma256, 12 * 16},
     {"float32", fma512, 12 * 32},   {"integer", sse_words, 12 * 16}, {"integer", words256, 12 * 32},
     {"integer", words512, 12 * 64}, {"integer", bytes256, 12 * 64}, {"integer", bytes512, 12 * 128},
-    {"integer", vnni256, 12 * 64},  {"integer", vnni512, 12 * 128}, {"bfloat16", bf16, 12 * 64},
+    {"integer", vnni256, 12 * 64},  {"integer", vnni512, 12 * 128}, {"bfloat16", bf16, 24 * 64},
 };
 #elif defined(__aarch64__)
 #define SUMS "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31"

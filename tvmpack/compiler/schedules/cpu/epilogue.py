@@ -12,6 +12,9 @@ from tvmpack.compiler.schedules.code import Code, Memory, Value, number
 from tvmpack.compiler.schedules.cpu.scope import Scope
 from tvmpack.compiler.schedules.cpu.tiles import RowSplit, Strip, Tile
 from tvmpack.dims import Dim
+from tvmpack.dtypes import itemsize
+
+LINE_BYTES = 64
 
 
 class Epilogue:
@@ -36,6 +39,26 @@ class Epilogue:
         simple = {e.op for e in parts} <= {"reduce", "load", "add", "sub", "mul", "min", "max"}
         # A long epilogue is a loop over spilled sums: unrolled, it would outgrow the registers.
         self._unrolled = contiguous and simple and len(parts) <= 16
+        # Tensors as large as the output, such as a residual, whose address needs no other load.
+        self._streams = [
+            e
+            for e in parts
+            if e.op == "load"
+            and not e.children
+            and dims.stride(e.offset, product.column) == 1
+            and e.leaves.issuperset(product.rows)
+        ]
+
+    def prefetch(self, scope: Scope, first_row: Dim, height: int, strip: Strip) -> None:
+        """Ask for the lines that a tile will end by reading and writing."""
+        product, width = self._product, len(strip.vectors) * self._tile.lanes
+        for r in range(height):
+            row = scope.bind_flat(product.rows, first_row + r)
+            start = row.bind([product.column], [strip.first_column])
+            reads = (start.memory(e).at(start.dim(e.offset)) for e in self._streams)
+            for memory in (self._destination(row, r).at(strip.first_column), *reads):
+                for at in range(0, width, LINE_BYTES // itemsize(memory.dtype)):
+                    scope.code.prefetch(memory, at, level=2)
 
     def run(
         self,

@@ -106,6 +106,14 @@ class MatmulSchedule:
         self.turns = _evenly(tile_count, blocking.block_tiles)
         self.strip_count = dims.ceildiv(product.column.extent, tile.width)
         self.epilogue = Epilogue(self.code, product, frame.nest.expr, tile, frame.output_row)
+        output_bytes = ir.extent_of(product.rows) * product.column.extent
+        output_bytes *= itemsize(frame.nest.expr.dtype)
+        # A tile's rows lie far apart, so the hardware does not fetch them ahead by itself.
+        self.prefetches_output = (
+            frame.machine.is_x86
+            and not blocking.depth_block
+            and dims.estimate(output_bytes) > frame.machine.l2_bytes
+        )
         dtype = product.reduction.dtype
         group = 0 if product.has_weights else dims.minimum(blocking.group_strips, self.strip_count)
         self.packed = self.code.scratch(dtype, group * self.depth * tile.width)
@@ -201,6 +209,8 @@ class MatmulSchedule:
             whole_rows = tiles.left_rows(scope, self.product, first_row, height)
             rows = [row.at(start * left_step) for row in whole_rows]
             loops = [(length, left_step), *inner]
+            if self.prefetches_output:
+                self.epilogue.prefetch(scope, first_row, height, strip)
             cells = tiles.multiply(
                 scope, rows, right, strip.step, tile.lanes, loops, prefetch, dot=self.dot
             )

@@ -61,6 +61,18 @@ def inception(shape, sizes=({},)):
     return case(body, {"x": shape}, sizes, **weights)
 
 
+def residuals(shape, sizes=({},)):
+    """Two blocks whose last convolutions, 3 × 3 and 1 × 1, may overwrite the block's input."""
+    body = """
+        s = Conv(x, w)  a = Conv(s, first)  b = Conv<pads=[1,1,1,1]>(a, wide)  c = Add(b, s)
+        d = Relu(c)  e = Conv(d, second)  f = Conv(e, third)  g = Add(f, d)  y = Conv(g, last)
+    """
+    shapes = {"w": (43, shape[1], 1, 1), "first": (32, 43, 1, 1), "wide": (43, 32, 3, 3)}
+    shapes |= {"second": (9, 43, 1, 1), "third": (43, 9, 1, 1), "last": (8, 43, 1, 1)}
+    weights = {name: normal(*s, scale=0.1) for name, s in shapes.items()}
+    return case(body, {"x": shape}, sizes, **weights)
+
+
 def dense(rows, depth, columns, sizes=({},)):
     body = "p = MatMul(x, w)\n y = Add(p, b)"
     return case(body, {"x": [rows, depth]}, sizes, w=normal(depth, columns), b=normal(columns))
@@ -125,6 +137,7 @@ CASES = {
     "separable_symbolic": separable(["n", 35, "h", "w"], 50, IMAGES),
     "inception": inception([2, 9, 7, 6]),
     "inception_symbolic": inception(["n", 9, "h", "w"], IMAGES),
+    "residuals": residuals(["n", 5, "h", "w"], IMAGES),
     "joined_rows": case(
         "a = Relu(x)  b = MatMul(x, w)  c = Softmax(x)  y = Concat<axis=1>(a, x, b, c, a)",
         {"x": [3, "m", 20]},

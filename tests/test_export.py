@@ -12,7 +12,7 @@ import yaml
 from kernel_cases import CASES, Case, quantised
 from support import assert_close, model, normal
 
-SCHEDULES = ["stem", "winograd4", "attention", "layer_norm", "joined_columns"]
+SCHEDULES = ["stem", "winograd4", "attention", "layer_norm", "joined_columns", "residuals"]
 FLOWS = ["branch", "growing_state", "long_scan", "detector"]
 FUNCTIONS = support.ROOT / "tests" / "data" / "functions.py"
 HALF_FUNCTIONS = FUNCTIONS.with_name("half_functions.py")

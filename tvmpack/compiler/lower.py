@@ -141,7 +141,8 @@ class ProgramBuilder:
 
     def add_entry(self, spec: EntrySpec, graph: Graph, placement: Placement | None = None) -> None:
         timeline = Timeline(graph)
-        slot_of, slots = plan_memory(graph, timeline)
+        in_place = not self._job.gpu and self._job.opt_level >= 2
+        slot_of, slots = plan_memory(graph, timeline, in_place)
         tensors = {
             buffer: Tensor(
                 buffer.name, buffer.dtype, buffer.in_memory_order(buffer.shape), "arena", slot

@@ -34,7 +34,7 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
-    names = parser.parse_args().names or list(BENCHMARKS)
+    names = list(dict.fromkeys(parser.parse_args().names or BENCHMARKS))
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as folder:

@@ -84,6 +84,7 @@ def _may_overwrite(stage: Stage, buffer: Buffer) -> bool:
         return False
     if any(x in loop.below for loop in ir.loop_nodes(nest.expr) for x in loads):
         return False
+    # The schedule is chosen for the anonymous nest, where only packed constants count as weights.
     return anonymise(nest)[0].nest.contraction is not None
 
 
